@@ -1,0 +1,1 @@
+"""What a policy does in a model: where it spends its time, and sampled episodes."""

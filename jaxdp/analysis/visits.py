@@ -1,0 +1,231 @@
+"""Occupancies and stationary distributions: the transposed linear system of a policy's chain."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
+from jaxdp.analysis.start import checked_start, normalised_start
+from jaxdp.models import checks, inputs
+from jaxdp.models.base import Model
+from jaxdp.models.chain import Chain
+from jaxdp.models.graph import recurrent_classes
+from jaxdp.models.inputs import Discount
+from jaxdp.models.policy import as_weights, checked_policy, normalised, policy_mean, varies_in_time
+from jaxdp.models.prepared import prepare
+from jaxdp.numerics import linear
+from jaxdp.numerics.arrays import is_traced, two_sum
+from jaxdp.numerics.autodiff import Pushforward, implicit, nan_unless, overwrite, transpose
+from jaxdp.numerics.sharding import compiled
+from jaxdp.solvers.engine import limit
+from jaxdp.solvers.failure import more_precision
+from jaxdp.solvers.solution import SolveError, Status
+
+
+class _Options(NamedTuple):
+    tol: Any = None
+    max_iter: Any = linear.NO_LIMIT
+    init: Array | None = None
+
+
+def occupancy(
+    mdp: Model,
+    policy: ArrayLike,
+    gamma: ArrayLike,
+    *,
+    start: ArrayLike | None = None,
+    horizon: int | None = None,
+    tol: ArrayLike | None = None,
+    max_iter: ArrayLike | None = None,
+    init: ArrayLike | None = None,
+) -> Float[Array, "S A"]:
+    """Expected discounted visits, d(s, a) = sum_t gamma^t Pr(s_t = s, a_t = a). Not normalised.
+
+    Terminal states get 0. At a discount of 1 so does an absorbing state that pays nothing; any other state
+    that is visited for ever is a failure.
+
+    Args:
+        mdp: Any kind of model.
+        policy: Actions `[S]` or probabilities `[S, A]`. With a horizon it may have a leading time axis.
+        gamma: The discount, in [0, 1].
+        start: A distribution or one state's index. The default is the model's, or else uniform over the states
+            that are not terminal.
+        horizon: The number of steps to count. The default is all of them.
+        tol: The error to accept, summed over all entries. The default goes as far as rounding allows.
+        max_iter: The most steps of the linear solver.
+        init: An earlier result to start from.
+
+    Raises:
+        SolveError: If the solve fails and nothing is traced. Under a transform the result is NaN.
+
+    Example:
+        >>> swap = jaxdp.MDP([[[0, 1]], [[1, 0]]], [[0], [0]])
+        >>> jaxdp.occupancy(swap, [0, 0], 0.5, start=0, horizon=3)[:, 0]
+        Array([1.25, 0.5 ], dtype=float32)
+    """
+    horizon = None if horizon is None else inputs.count("horizon", horizon, least=0)
+    policy, discount = checked_policy(mdp, policy, horizon), Discount.of(gamma)
+    arguments = (mdp, mdp._checked, policy, checked_start(mdp, start), discount)
+    if horizon is not None:
+        return _unless_failed(mdp, *_finite_occupancy(*arguments, horizon=horizon))
+    options = _options(mdp, tol, max_iter, init)
+    return _unless_failed(mdp, *_occupancy(*arguments, options, may_be_one=discount.may_be_one()))
+
+
+def stationary_distribution(
+    mdp: Model,
+    policy: ArrayLike,
+    *,
+    start: ArrayLike | None = None,
+    tol: ArrayLike | None = None,
+    max_iter: ArrayLike | None = None,
+    init: ArrayLike | None = None,
+) -> Float[Array, " S"]:
+    """The long-run share of time in each state, the limit of (1 / T) sum_t Pr(s_t = s).
+
+    Periodic chains work. With several closed classes, each gets the chance of reaching it from `start`.
+    A terminal state keeps what reaches it. The arguments are those of `occupancy`.
+
+    Example:
+        >>> jaxdp.stationary_distribution(jaxdp.problems.forest(), [0, 0, 0]).round(2)
+        Array([0.1 , 0.09, 0.81], dtype=float32)
+    """
+    arguments = (checked_policy(mdp, policy), checked_start(mdp, start), _options(mdp, tol, max_iter, init))
+    return _unless_failed(mdp, *_stationary(mdp, mdp._checked, *arguments))
+
+
+def _options(mdp: Model, tol: Any, max_iter: Any, init: Any) -> _Options:
+    if init is not None:
+        init = inputs.as_array("init", init)
+        init = inputs.values("init", init.sum(1) if init.ndim == 2 else init, mdp.n_states)
+    tol = None if tol is None else inputs.scalar("tol", tol, 0, jnp.inf)
+    return _Options(tol, linear.NO_LIMIT if max_iter is None else limit("max_iter", max_iter), init)
+
+
+def _unless_failed(mdp: Model, result: Array, status: Array) -> Array:
+    if is_traced(result, status) or status == Status.CONVERGED:
+        return result
+    checks.check(mdp)
+    reason = {
+        Status.MAX_ITER: "the linear solve did not finish. Raise max_iter.",
+        Status.PRECISION: f"rounding keeps the linear solve from the accuracy needed. {more_precision(result.dtype)}",
+        Status.UNBOUNDED: "at a discount of 1 some states are visited for ever. Mark where episodes end in "
+        "`terminal`, give a horizon, or use stationary_distribution.",
+        Status.INVALID: "the model's `start` is no distribution.",
+    }
+    raise SolveError(f"{Status(int(status)).name}: {reason[Status(int(status))]}")
+
+
+def _flow_tangent(params: tuple[Chain, Array, Array], y: Array, ok: Array, push: Pushforward) -> Array:
+    def inflow(moved: tuple[Chain, Array, Array]) -> tuple[Array, Array]:
+        chain, source, mass = moved
+        return source + chain.gamma * transpose(chain.plain_transition, y)(y), mass
+
+    return linear.inverse(params[0], *push(inflow), transposed=True, active=ok)[0]
+
+
+def _flow(chain: Chain, source: Array, mass: Array, options: _Options, valid: Array) -> tuple[Array, Array]:
+    """Solves y = source + gamma P^T y, with the total mass given if the chain is closed. Returns y and a status."""
+    frozen, b, total, (tol, max_iter, init) = lax.stop_gradient((chain, source, mass, options))
+    target = 0.0 if tol is None else tol * frozen.leak
+    init = None if init is None else init.astype(b.dtype)
+    result = linear.solve(
+        frozen, b, total, transposed=True, target=target, max_steps=valid * max_iter, init=init
+    )
+    ok = valid & result.ok & (True if tol is None else (result.residual <= target) | (result.error <= tol))
+    failure = jnp.where(result.steps >= max_iter, Status.MAX_ITER, Status.PRECISION)
+    y = implicit(_flow_tangent, (chain, source, mass), jnp.where(ok, jnp.maximum(result.x, 0), 0), ok)
+    return y, jnp.where(ok, Status.CONVERGED, jnp.where(valid, failure, Status.INVALID))
+
+
+def _chain(
+    model: Model, checked: Any, policy: Array, start: Array | None, discount: Discount
+) -> tuple[Chain, Array, Array]:
+    """The policy's chain, ending at terminal states; the start distribution; and whether all is valid."""
+    prepared = prepare(model, checked)
+    dtype = prepared.R.dtype
+    policy, allowed = normalised(policy, prepared)
+    start, proper = normalised_start(start, prepared.terminal, dtype)
+    (gamma, leak), valid = discount.cast(dtype)
+    chain = Chain(prepared, policy, prepared.terminal, gamma, leak, (leak > 0) & ~prepared.terminal.any())
+    return chain, start, valid & allowed & proper & prepared.valid()
+
+
+@compiled("may_be_one")
+def _occupancy(
+    model: Model,
+    checked: Any,
+    policy: Array,
+    start: Array | None,
+    discount: Discount,
+    options: _Options,
+    *,
+    may_be_one: bool,
+) -> tuple[Array, Array]:
+    chain, start, valid = _chain(model, checked, policy, start, discount)
+    endless = jnp.zeros_like(chain.ended)
+    if may_be_one:
+        classes = recurrent_classes(lax.stop_gradient(chain), valid & (chain.leak == 0))
+        paying = policy_mean(chain.prepared.R, chain.policy) != 0
+        alone = jax.ops.segment_sum(jnp.ones_like(classes), classes, len(classes)) == 1
+        endless = (classes >= 0) & (paying | ~alone)
+        chain = chain._replace(ended=chain.ended | (classes >= 0))
+    y, status = _flow(chain, start, start / jnp.where(chain.closed, chain.leak, 1), options, valid)
+    status = jnp.where((endless & (y > 0)).any(), Status.UNBOUNDED, status)
+    visits = jnp.where(chain.ended, 0, y)[:, None] * as_weights(chain.policy, chain.prepared.R)
+    return nan_unless(status == Status.CONVERGED, visits), status
+
+
+@compiled("horizon")
+def _finite_occupancy(
+    model: Model, checked: Any, policy: Array, start: Array | None, discount: Discount, *, horizon: int
+) -> tuple[Array, Array]:
+    prepared = prepare(model, checked)
+    dtype = prepared.R.dtype
+    start, valid = normalised_start(start, prepared.terminal, dtype)
+    (gamma, leak), in_range = discount.cast(dtype)
+    onward = transpose(prepared.mean, start)
+
+    @jax.checkpoint
+    def step(
+        carry: tuple[Array, Array, Array], current: Array | None
+    ) -> tuple[tuple[Array, Array, Array], Array]:
+        here, total, lost = carry
+        choice, allowed = normalised(policy if current is None else current, prepared)
+        visits = jnp.where(prepared.terminal, 0, here)[:, None] * as_weights(choice, prepared.R)
+        arrived = onward(visits)
+        # Near 1 the discount has lost digits that 1 - gamma still has.
+        here = jnp.where(gamma < 0.5, gamma * arrived, arrived - leak * arrived)
+        return (here, total + visits, lost + lax.stop_gradient(two_sum(total, visits)[1])), allowed
+
+    zeros = jnp.zeros(prepared.R.shape, dtype)
+    (_, total, lost), allowed = lax.scan(
+        step, (start, zeros, zeros), policy if varies_in_time(policy) else None, horizon
+    )
+    valid &= in_range & allowed.all() & prepared.valid()
+    return nan_unless(valid, total + lost), jnp.where(valid, Status.CONVERGED, Status.INVALID)
+
+
+@compiled()
+def _stationary(
+    model: Model, checked: Any, policy: Array, start: Array | None, options: _Options
+) -> tuple[Array, Array]:
+    chain, start, valid = _chain(model, checked, policy, start, Discount(jnp.array(1.0), jnp.array(0.0)))
+    terminal = chain.ended
+    classes = recurrent_classes(lax.stop_gradient(chain), valid)
+    recurrent = classes >= 0
+    # With one class the start is irrelevant. Keeping its transient states in lets derivatives flow to them.
+    single = ~terminal.any() & (classes.max() == jnp.where(recurrent, classes, len(classes)).min())
+    inside = single | recurrent
+    arrivals, entry = _flow(chain._replace(ended=inside), start, start, options._replace(init=None), valid)
+    covered = inside & ~terminal
+    within = chain._replace(
+        ended=~covered, closed=jnp.array(True), classes=jnp.where(covered, jnp.where(single, 0, classes), -1)
+    )
+    shares, status = _flow(within, jnp.zeros_like(start), jnp.where(covered, arrivals, 0), options, valid)
+    shares = overwrite(jnp.where(terminal, arrivals, shares), ~recurrent, 0.0)
+    status = jnp.maximum(entry, status)
+    return nan_unless(status == Status.CONVERGED, shares), status

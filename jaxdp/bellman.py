@@ -1,0 +1,157 @@
+"""The Bellman operators, as pure functions of any kind of model.
+
+Bad concrete input raises ValueError. Bad traced input gives NaN, or -1 for actions. A terminal state is worth
+0 whatever `v` says.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float, Int
+
+from jaxdp.models import checks, inputs
+from jaxdp.models.base import Model
+from jaxdp.models.chain import follow
+from jaxdp.models.inputs import Discount
+from jaxdp.models.policy import as_policy, bad_states, checked_policy, normalised, policy_mean, require_valid
+from jaxdp.models.prepared import prepare
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_float, is_traced, pick
+from jaxdp.numerics.autodiff import finite, nan_unless
+from jaxdp.numerics.sharding import compiled
+
+
+def action_values(mdp: Model, v: ArrayLike, gamma: ArrayLike) -> Float[Array, "S A"]:
+    """q(s, a) = R(s, a) + gamma * E[v(s') | s, a]: -inf where unavailable, and 0 in terminal states.
+
+    Example:
+        >>> jaxdp.action_values(jaxdp.problems.forest(), jnp.ones(3), 0.5)[2]
+        Array([4.5, 2.5], dtype=float32)
+    """
+    return _backup(mdp, None, v, gamma, "q")
+
+
+def bellman_optimality(mdp: Model, v: ArrayLike, gamma: ArrayLike) -> Float[Array, " S"]:
+    """One optimality backup: max_a q(s, a), where q comes from `v`.
+
+    Example:
+        >>> jaxdp.bellman_optimality(jaxdp.problems.forest(), jnp.zeros(3), 0.9)
+        Array([0., 1., 4.], dtype=float32)
+    """
+    return _backup(mdp, None, v, gamma, "value")
+
+
+def bellman_expectation(mdp: Model, policy: ArrayLike, v: ArrayLike, gamma: ArrayLike) -> Float[Array, " S"]:
+    """One backup of a policy: sum_a policy(a | s) q(s, a), where q comes from `v`.
+
+    Example:
+        >>> jaxdp.bellman_expectation(jaxdp.problems.forest(), [1, 1, 1], jnp.zeros(3), 0.9)
+        Array([0., 1., 2.], dtype=float32)
+    """
+    return _backup(mdp, checked_policy(mdp, policy), v, gamma, "value")
+
+
+def greedy(mdp: Model, v: ArrayLike, gamma: ArrayLike) -> Int[Array, " S"]:
+    """The first best action in each state, given `v`.
+
+    A solution's own `policy` is better than `greedy` on its values: it is chosen before they are rounded,
+    and at a discount of 1 it never idles on a tie.
+
+    Example:
+        >>> jaxdp.greedy(jaxdp.problems.forest(), jnp.zeros(3), 0.9)
+        Array([0, 1, 0], dtype=int32)
+    """
+    return _backup(mdp, None, v, gamma, "action")
+
+
+def _backup(mdp: Model, policy: Array | None, v: ArrayLike, gamma: ArrayLike, want: str) -> Array:
+    checks.require_model(mdp)
+    v = inputs.values("v", v, mdp.n_states)
+    result, valid = _compute_backup(mdp, mdp._checked, policy, v, Discount.of(gamma), want=want)
+    if not is_traced(result, valid) and not valid:
+        checks.check(mdp)
+        raise ValueError("v must be finite outside terminal states, but holds NaN or infinity.")
+    return result
+
+
+@compiled("want")
+def _compute_backup(
+    model: Model, checked: Any, policy: Array | None, v: Array, discount: Discount, *, want: str
+) -> tuple[Array, Array]:
+    prepared = prepare(model, checked, compact=False)
+    (gamma, _), valid = discount.cast(model.dtype)
+    v = jnp.where(prepared.terminal, 0, v.astype(model.dtype))
+    valid &= prepared.valid() & jnp.isfinite(v).all()
+    q = prepared.action_values(finite(v), gamma)
+    if want == "q":
+        return nan_unless(valid, q), valid
+    if policy is None:
+        policy = jnp.argmax(q, axis=1).astype(jnp.int32)
+    else:
+        policy, allowed = normalised(policy, prepared)
+        valid &= allowed
+    if want == "action":
+        return jnp.where(valid, policy, -1), valid
+    return nan_unless(valid, policy_mean(finite(q), policy)), valid
+
+
+def state_values(q: ArrayLike, policy: ArrayLike | None = None) -> Float[Array, " S"]:
+    """v(s) = sum_a policy(a | s) q(s, a), or max_a q(s, a) with no policy.
+
+    Example:
+        >>> jaxdp.state_values([[1, 3], [2, -jnp.inf]], [[0.5, 0.5], [1.0, 0.0]])
+        Array([2., 2.], dtype=float32)
+    """
+    with eagerly_if_concrete(q):
+        table = inputs.cast(inputs.as_array("q", q), inputs.float_dtype(q))
+    if table.ndim != 2:
+        raise ValueError(f"q must have shape [S, A], but has shape {table.shape}.")
+    if policy is None:
+        return pick(table, jnp.argmax(table, axis=1))
+    policy = as_policy(policy, (table.shape[0], table.shape[1]))
+    with eagerly_if_concrete(table, policy):
+        # A row of zeros may be a terminal state, where a policy can hold anything.
+        available, exempt = table != -jnp.inf, (table == 0).all(1)
+        if not is_traced(table, policy):
+            require_valid(policy, available, exempt)
+    bad = bad_states(policy, available, jnp.zeros_like(exempt))
+    if is_float(policy):
+        policy = jnp.where(bad[:, None], 1, policy.astype(table.dtype))
+        policy /= policy.sum(1, keepdims=True)
+    return nan_unless(~(bad & ~exempt).any(), policy_mean(table, policy))
+
+
+def uniform_policy(mdp: Model) -> Float[Array, "S A"]:
+    """Equal probability on every available action.
+
+    Example:
+        >>> jaxdp.uniform_policy(jaxdp.problems.forest())[0]
+        Array([0.5, 0.5], dtype=float32)
+    """
+    checks.require_model(mdp)
+    available = mdp.R != -jnp.inf
+    if mdp.mask is not None:
+        available &= mdp.mask
+    weights = (available | ~available.any(1, keepdims=True)).astype(mdp.dtype)
+    return weights / weights.sum(1, keepdims=True)
+
+
+def under_policy(mdp: Model, policy: ArrayLike) -> Model:
+    """The one-action model that a policy induces. Its rows are normalised, and zero in terminal states.
+
+    Example:
+        >>> chain = jaxdp.under_policy(jaxdp.problems.forest(), [0, 0, 1])
+        >>> chain.P[2, 0], chain.R[:, 0]
+        (Array([1., 0., 0.], dtype=float32), Array([0., 0., 2.], dtype=float32))
+    """
+    return _under_policy(mdp, checked_policy(mdp, policy), mdp._checked)
+
+
+@compiled()
+def _under_policy(model: Model, policy: Array, checked: Any) -> Model:
+    prepared = prepare(model, checked, compact=False)
+    policy, valid = normalised(policy, prepared)
+    reward = nan_unless(valid & prepared.valid(), policy_mean(finite(prepared.R), policy))
+    chain = follow(prepared, policy, prepared.terminal)
+    return chain._with(_reward=reward[:, None], _band=model._band, terminal=model.terminal, start=model.start)

@@ -1,0 +1,65 @@
+"""Finding an order of the states in which every move is short, which allows a banded direct solve."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Band:
+    """A promise that moves span at most `width` places. If it is broken, solves are slower but still right."""
+
+    width: int = dataclasses.field(metadata={"static": True})
+    place: Array | None = None
+    """Each state's place in the order, or None for the natural one."""
+
+
+def widest(n_states: int) -> int:
+    """The widest band worth factoring. Its factors take about 6 * S * width numbers."""
+    return 0 if n_states <= 256 else min(n_states // 8, max(2, 2**23 // n_states), 256)
+
+
+def stated(bandwidth: int, n_states: int) -> Band | None:
+    """The band for a known bandwidth, rounded up to 2 significant bits so that like models match as pytrees."""
+    unit = 1 << max(bandwidth.bit_length() - 2, 0)
+    width = max(1, -(-bandwidth // unit) * unit)
+    return Band(width) if width <= widest(n_states) else None
+
+
+def bandwidth_of(next_state: np.ndarray, place: np.ndarray | None = None) -> int:
+    """The longest move, for successors `[S, K]`."""
+    if place is None:
+        here = np.arange(len(next_state))
+    else:
+        here, next_state = place, place[next_state]
+    return int(max((next_state.max(1) - here).max(), (here - next_state.min(1)).max()))
+
+
+def find(next_state: np.ndarray) -> Band | None:
+    """The narrowest useful band for successors `[S, K]`, reordering the states if that helps."""
+    n_states, n_successors = next_state.shape
+    natural = stated(bandwidth_of(next_state), n_states)
+    if natural or _spreads_fast(next_state):
+        return natural
+    from scipy.sparse import csgraph, csr_matrix  # Slow to import, and seldom needed.
+
+    starts = np.arange(n_states + 1) * n_successors
+    graph = csr_matrix((np.ones(next_state.size, bool), next_state.flatten(), starts), (n_states, n_states))
+    graph.sum_duplicates()
+    place = np.argsort(csgraph.reverse_cuthill_mckee(graph)).astype(np.int32)
+    reordered = stated(bandwidth_of(next_state, place), n_states)
+    return reordered and Band(reordered.width, jnp.asarray(place))
+
+
+def _spreads_fast(next_state: np.ndarray) -> bool:
+    """Whether more states lie a few moves from one than any useful band could hold."""
+    reached = np.array([len(next_state) // 2])
+    for moves in range(1, 33):
+        reached = np.union1d(reached, next_state[reached])
+        if len(reached) > 2 * moves * widest(len(next_state)) + 1:
+            return True
+    return False

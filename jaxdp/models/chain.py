@@ -1,0 +1,132 @@
+"""The Markov chain that a policy induces, as a linear system."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Int
+
+from jaxdp.models.base import Model
+from jaxdp.models.policy import Policy, policy_mean
+from jaxdp.models.prepared import Prepared
+from jaxdp.numerics import direct
+from jaxdp.numerics.arrays import is_float, pick, take
+
+Map = Callable[[Array], Array]
+
+
+def sweep_budget(model: Model) -> int:
+    """About how many sweeps cost as much as finishing by linear solves.
+
+    Switching then loses at most a factor of two, whichever method would have been the faster.
+    """
+    S = model.n_states
+    if model._fits_matrix:
+        return max(64, S)
+    # Sweeps finish a grid in a few times its diameter, and Krylov steps do no better there.
+    without_direct = 500 + 16 * math.isqrt(S)
+    return min(4 * model._band.width**2, without_direct) if model._band else without_direct
+
+
+def follow(prepared: Prepared, policy: Policy, ended: Array) -> Model:
+    """The one-action model of a policy, with normalised rows, and rows of zeros where it has ended."""
+    if is_float(policy):
+        return prepared.model._follow(None, prepared.normalise(jnp.where(ended[:, None], 0, policy)))
+    mass = pick(prepared.mass, policy)
+    usable = ~ended & (mass > 0.5) & (mass < 2)
+    return prepared.model._follow(policy, usable / jnp.where(usable, mass, 1))
+
+
+class Chain(NamedTuple):
+    """Implements `numerics.linear.System`."""
+
+    prepared: Prepared
+    policy: Policy
+    ended: Bool[Array, " S"]
+    """The states with no successor."""
+    gamma: Array
+    leak: Array
+    """1 - gamma, with its own digits."""
+    closed: Array
+    """Whether to solve for a centred part and a gain. No mass may be lost from the states that this covers."""
+    classes: Int[Array, " S"] | None = None
+    """If given, each state's recurrent class, or -1. Each class then has its own gain."""
+
+    @property
+    def model(self) -> Model:
+        return self.prepared.model
+
+    @property
+    def has_direct(self) -> bool:
+        return self.model._fits_matrix or self.model._band is not None
+
+    @property
+    def patience(self) -> int:
+        """How many sweeps to try before anything else."""
+        budget = sweep_budget(self.model)
+        return 0 if budget <= 64 else min(max(32, budget // 8), 128)
+
+    def is_gathered(self, batched: Any = None) -> bool:
+        """Whether to copy the policy's rows out, given which of the chain's leaves vary over a batch."""
+        if batched and self.model._shared_by(batched.model):
+            return not any(jax.tree.leaves((batched.policy, batched.ended, batched.prepared.mass)))
+        return self.model._follow_pays(not is_float(self.policy))
+
+    def plain_transition(self, x: Array) -> Array:
+        """P x by way of a whole backup."""
+        return jnp.where(self.ended, 0, policy_mean(self.prepared.mean(x), self.policy))
+
+    def transition(self, batched: Any = None) -> Map:
+        """The map x -> P x, in its fastest form."""
+        if not self.is_gathered(batched):
+            return self.plain_transition
+        rows = follow(self.prepared, self.policy, self.ended)
+        return lambda x: rows._expect(x)[:, 0]
+
+    def project(self, x: Array) -> Array:
+        if self.classes is None:
+            return jnp.broadcast_to(jnp.where(self.closed, x.mean(), 0), x.shape)
+        # The largest class gets a reduction of its own, since scattering adds a long sum up badly.
+        sizes = jax.ops.segment_sum(jnp.ones_like(self.classes), self.classes, len(x))
+        main = self.classes == jnp.argmax(sizes)
+        sums = take(jax.ops.segment_sum(x, self.classes, len(x)), self.classes)
+        sums = jnp.where(main, jnp.where(main, x, 0).sum(), sums)
+        return jnp.where(self.classes >= 0, sums / jnp.maximum(take(sizes, self.classes), 1), 0)
+
+    def factor(self, leak: Array) -> Map:
+        """A direct solver for I - (1 - leak) P."""
+        gamma, leaks = 1 - leak, jnp.where(self.ended, 1, leak)
+        if self.model._fits_matrix:
+            return direct.dense(gamma * follow(self.prepared, self.policy, self.ended)._matrix()[:, 0], leaks)
+        band, S = self.model._band, len(leaks)
+        assert band is not None
+        width, n_blocks = band.width, -(-S // band.width)
+        place = jnp.arange(S) if band.place is None else band.place
+        order = (
+            None
+            if band.place is None
+            else jnp.zeros_like(place).at[place].set(jnp.arange(S, dtype=place.dtype))
+        )
+
+        def arrange(x: Array, padding: float = 0) -> Array:
+            return jnp.pad(x if order is None else take(x, order), (0, -S % width), constant_values=padding)
+
+        # A row reaches three blocks of columns, so one product for each column modulo three blocks reads it.
+        step = self.transition()
+        probes = lax.map(lambda k: arrange(step(gamma * (place % (3 * width) == k))), jnp.arange(3 * width))
+        probes = probes.reshape(3, width, n_blocks, width).transpose(2, 0, 3, 1)
+        below, within, above = (pick(probes, (jnp.arange(n_blocks) + shift) % 3) for shift in (-1, 0, 1))
+        solve = direct.banded(below, within, above, arrange(leaks, 1).reshape(n_blocks, width))
+        return lambda b: solve(arrange(b))[:S] if order is None else take(solve(arrange(b)), place)
+
+    def working_bytes(self, batched: Any = None) -> int:
+        """The memory that one member of a batch needs for an escalated solve."""
+        S, A = self.prepared.R.shape
+        entries = 12 * S + 4 * S * A
+        if batched is None or any(jax.tree.leaves(batched)):
+            width = S if self.model._fits_matrix else self.model._band.width if self.model._band else 0
+            entries += 4 * S * width + self.model._stored_entries
+        return entries * self.leak.dtype.itemsize

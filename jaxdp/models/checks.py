@@ -1,0 +1,101 @@
+"""Checks of concrete models, with messages that name the first fault and its likely remedy."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxdp.models import inputs
+from jaxdp.models.base import Model, Survey, survey
+from jaxdp.models.prepared import prepare
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced
+from jaxdp.numerics.memory import require_indexable
+from jaxdp.numerics.sharding import compiled
+
+
+def finish(model: Model, mask: Any, terminal: Any, start: Any) -> None:
+    """Ends a constructor: stores the keywords that all models take, and checks the model if it is concrete."""
+    S, A = model.n_states, model.n_actions
+    if S == 0 or A == 0:
+        raise ValueError(f"A model needs a state and an action, but has {S} states and {A} actions.")
+    require_indexable(S, A)
+    vars(model).update(
+        mask=inputs.flags("mask", mask, (S, A), "[S, A]"),
+        terminal=inputs.flags("terminal", terminal, (S,), "[S]"),
+        start=None if start is None else inputs.distribution(start, S, model.dtype),
+    )
+    if not is_traced(model):
+        vars(model)["_checked"] = check(model)
+
+
+def require_model(mdp: Any) -> None:
+    """Raises unless `mdp` is one model."""
+    if not isinstance(mdp, Model):
+        raise TypeError(f"Expected a model, such as jaxdp.MDP(P, R), but got {type(mdp).__name__}.")
+    if mdp._batch_shape:
+        raise ValueError(f"This is a stack of models of shape {mdp._batch_shape}. Map over it with jax.vmap.")
+
+
+@compiled()
+def _inspect(model: Model) -> tuple[Survey, Array]:
+    found = survey(model)
+    faults = prepare(model, found, compact=False).faults()
+    # A reward that is stored as it stands would only be copied.
+    found = found._replace(reward=found.reward if model._reward_by_outcome else None)  # type: ignore[arg-type]
+    return found, jnp.stack([jnp.where(bad.any(), jnp.argmax(bad.ravel()), -1) for bad in faults])
+
+
+def check(model: Model) -> Survey:
+    """Surveys a concrete model, and raises ValueError if it is bad."""
+    with eagerly_if_concrete(model):
+        model._check_kind()
+        found, first = _inspect(model)
+        if found.reward is None:
+            found = found._replace(reward=model._reward)
+        bad_row, bad_reward, stuck = np.asarray(first).tolist()
+        if bad_row >= 0:
+            raise ValueError(_explain_row(model, found, *divmod(bad_row, model.n_actions)))
+        if bad_reward >= 0:
+            s, a = divmod(bad_reward, model.n_actions)
+            raise ValueError(
+                f"R[{s}, {a}] is {float(found.reward[s, a])}. Rewards must be finite, or -inf to mark an "
+                "action as unavailable."
+            )
+        if stuck >= 0:
+            raise ValueError(
+                f"State {stuck} has no available action. Give it one, or mark it in `terminal` if it ends "
+                "the episode."
+            )
+    return found
+
+
+def _explain_row(model: Model, found: Survey, s: int, a: int) -> str:
+    where = f"P[{s}, {a}] (state {s}, action {a})"
+    row = jax.device_get(model._row(jnp.int32(s), jnp.int32(a)))
+    if row is None:
+        total = float(found.mass[s, a])
+        return f"{where} sums to {total:.6g}, not 1: `expect` must map a vector of ones to ones."
+    next_state, prob = np.broadcast_arrays(row.next_state, row.prob)
+    if (bad := ~(np.isfinite(prob) & (prob >= 0))).any():
+        k = bad.argmax()
+        return (
+            f"{where} gives next state {next_state[k]} the probability {prob[k]:.6g}. Probabilities must be "
+            "finite and not negative. If the action is unavailable, say so in `mask`."
+        )
+    if (bad := ((next_state < 0) | (next_state >= model.n_states)) & (prob > 0)).any():
+        return (
+            f"{where} has the successor {next_state[bad.argmax()]}, out of the range 0 to "
+            f"{model.n_states - 1}. States count from 0; clip moves at the edges."
+        )
+    total = prob.sum(dtype=float)
+    if total == 0:
+        remedy = (
+            "If the action is unavailable, say so in `mask`; if the state ends the episode, in `terminal`."
+        )
+    elif 0.9 < total < 1:
+        remedy = "If it is a truncated distribution, add the tail to its last outcome."
+    else:
+        remedy = "The last axis must be the distribution of the next state. Divide counts by their sum."
+    return f"{where} sums to {total:.6g}, not 1. {remedy}"

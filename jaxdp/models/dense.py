@@ -1,0 +1,153 @@
+"""The model that stores every transition probability."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
+from jaxdp.models import checks, inputs
+from jaxdp.models.base import Outcomes
+from jaxdp.models.tabular import Tabular, Term, sum_outcomes
+from jaxdp.numerics.arrays import eagerly_if_concrete, matmul, pick
+from jaxdp.numerics.autodiff import finite
+
+
+class MDP(Tabular):
+    """A model given by a full table of transition probabilities. It suits up to some thousands of states.
+
+    Args:
+        P: `[S, A, S]`, the probability of each next state. Each row must sum to 1 within 1e-4, and then counts
+            as divided by its sum.
+        R: `[S, A]`, or `[S, A, S]` for rewards that depend on the next state. A mean of `-inf` marks the
+            action as unavailable.
+        mask: `[S, A]`, True where the action is available.
+        terminal: `[S]`, True for states that are worth 0. Their rows, like those of unavailable actions, are
+            ignored whatever they hold.
+        start: `[S]`, the distribution of the first state, or one state's index.
+
+    Raises:
+        ValueError: For bad concrete input. Bad traced input makes solvers end in `Status.INVALID`.
+
+    Example:
+        >>> jaxdp.MDP([[[0.75, 0.25]], [[0.25, 0.75]]], [[1], [2]])
+        MDP(2 states, 1 actions, float32)
+    """
+
+    P: Float[Array, "S A S"]
+    _leaves = ("P",)
+
+    def __init__(
+        self,
+        P: ArrayLike | list,
+        R: ArrayLike | list,
+        *,
+        mask: ArrayLike | list | None = None,
+        terminal: ArrayLike | list | None = None,
+        start: ArrayLike | list | None = None,
+    ) -> None:
+        with eagerly_if_concrete(P, R, mask, terminal, start):
+            dtype = inputs.float_dtype(P, R)
+            table, reward = inputs.as_array("P", P), inputs.as_array("R", R)
+            _check_shapes(table.shape, reward.shape)
+            vars(self).update(P=inputs.probabilities(table, dtype), _reward=inputs.cast(reward, dtype))
+            checks.finish(self, mask, terminal, start)
+
+    @property
+    def n_states(self) -> int:
+        return self.P.shape[-1]
+
+    @property
+    def n_actions(self) -> int:
+        return self.P.shape[-2]
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.P.dtype
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"P": self.P, "R": self._reward}
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return self.P.shape[:-3]
+
+    @property
+    def _reward_by_outcome(self) -> bool:
+        return self._reward is not None and self._reward.ndim == self.P.ndim
+
+    @property
+    def _n_outcomes(self) -> int:
+        return self.n_states
+
+    @property
+    def _product_terms(self) -> int:
+        return self.n_states
+
+    @property
+    def _fits_matrix(self) -> bool:
+        return True
+
+    def _expect(self, v: Array) -> Array:
+        return matmul(self.P, v)
+
+    def _mass(self) -> Array:
+        # A negative entry makes the sum huge. Unlike a `where`, this fuses into one pass with the sum.
+        return jnp.maximum(self.P, lax.stop_gradient(-1e30 * self.P - 1e-30)).sum(-1)
+
+    def _sum(self, term: Term) -> Any:
+        def columns(first: Array | int, width: int) -> Outcomes:
+            prob = lax.dynamic_slice_in_dim(self.P, first, width, axis=2)
+            paid = (
+                lax.dynamic_slice_in_dim(self._reward, first, width, 2) if self._reward_by_outcome else None
+            )
+            return Outcomes(jnp.arange(S)[:, None, None], first + jnp.arange(width)[None, None], prob, paid)
+
+        S = self.n_states
+        return sum_outcomes(term, columns, S * self.n_actions, S, written_out=False)
+
+    def _row(self, state: Array, action: Array) -> Outcomes:
+        reward = self._reward[state, action] if self._reward_by_outcome else None
+        return Outcomes(state, jnp.arange(self.n_states), self.P[state, action], reward)
+
+    def _follow(self, actions: Array | None, weights: Array) -> "MDP":
+        if actions is not None:
+            rows = weights[:, None] * finite(pick(self.P, actions))
+        elif self.n_actions <= 16:
+            # Written out, the sum needs no cleaned copy of P.
+            rows = sum(weights[:, a, None] * finite(self.P[:, a]) for a in range(self.n_actions))  # type: ignore[assignment]
+        else:
+            rows = matmul(weights[:, None], finite(self.P))[:, 0]
+        return MDP._unchecked(P=rows[:, None])
+
+    def _follow_pays(self, deterministic: bool) -> bool:
+        return True
+
+    def _shared_by(self, batched: Self) -> bool:
+        return not batched.P
+
+    def _cleaned(self) -> Self:
+        return self._with(P=finite(self.P))
+
+    def _in_float32(self) -> Self:
+        return self._with(P=self.P.astype(jnp.float32))
+
+    def _matrix(self) -> Array:
+        return self.P
+
+
+def _check_shapes(P: tuple[int, ...], R: tuple[int, ...]) -> None:
+    if len(P) != 3 or P[0] != P[2]:
+        remedy = ""
+        if len(P) == 3 and P[1] == P[2]:
+            remedy = " Are the axes [action, state, next]? Use jaxdp.from_toolbox."
+        elif len(P) == 2:
+            remedy = " For a chain with one action, pass P[:, None, :] and R[:, None]."
+        elif len(P) > 3:
+            remedy = (
+                " For a batch of models, build one inside jax.vmap; for p(s', r | s, a), use from_dynamics."
+            )
+        raise ValueError(f"P must have shape [S, A, S], but has shape {P}.{remedy}")
+    if R not in (P, P[:2]):
+        raise ValueError(f"R must have shape [S, A] = {P[:2]} or [S, A, S] = {P}, but has shape {R}.")

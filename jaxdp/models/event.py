@@ -1,0 +1,233 @@
+"""The model that computes its transitions when they are needed."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxdp.models import checks, inputs
+from jaxdp.models.base import Model, Outcomes
+from jaxdp.models.functions import Function, as_params, lift, without_nan
+from jaxdp.models.sparse import SparseMDP, set_band
+from jaxdp.models.tabular import Tabular, Term, sum_outcomes
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced
+from jaxdp.numerics.autodiff import finite
+from jaxdp.numerics.memory import require_indexable, require_memory
+
+# The most transitions to store for a whole model, and for one policy, whose table is read far more often.
+_TABLE_ENTRIES = 2**22
+_CHAIN_ENTRIES = 2**24
+_INDEX = jax.ShapeDtypeStruct((), jnp.int32)
+
+
+class EventMDP(Tabular):
+    """A model given by what each random event does. It suits models too large to store.
+
+    Events are worked through in chunks, so memory is O(S * A) however many there are.
+
+    Args:
+        step: `step(params, s, a, e) -> (next_state, prob, reward)`, on scalars. It is called on available
+            pairs only. It is static: define it once, and pass what varies through `params`.
+        params: A pytree of arrays, which can be batched and differentiated.
+        n_states: S.
+        n_actions: A.
+        n_events: The number of events.
+        R: `[S, A]`, rewards to use in place of those from `step`.
+        bandwidth: As for `SparseMDP`. It is found for concrete models of up to 4 million transitions.
+        mask: As for `MDP`.
+        terminal: As for `MDP`.
+        start: As for `MDP`.
+
+    Example:
+        >>> def step(p, s, a, e):  # Event 1 moves on, and pays 1.
+        ...     return (s + e) % 3, jnp.where(e == 1, p, 1 - p), 1.0 * e
+        >>> mdp = jaxdp.EventMDP(step, 0.5, n_states=3, n_actions=1, n_events=2)
+        >>> jaxdp.solve(mdp, 0.9).value.round(2)
+        Array([5., 5., 5.], dtype=float32)
+    """
+
+    params: Any
+    _step: Function
+    _captured: tuple = ()
+    _sizes: tuple[int, int, int]
+    _bandwidth: int | None = None
+    _leaves = ("params", "_captured")
+    _static = ("_step", "_sizes", "_bandwidth")
+
+    def __init__(
+        self,
+        step: Callable[[Any, Array, Array, Array], tuple[Any, Any, Any]],
+        params: Any,
+        *,
+        n_states: int,
+        n_actions: int,
+        n_events: int,
+        R: ArrayLike | list | None = None,
+        bandwidth: int | None = None,
+        mask: ArrayLike | list | None = None,
+        terminal: ArrayLike | list | None = None,
+        start: ArrayLike | list | None = None,
+    ) -> None:
+        S, A = inputs.count("n_states", n_states), inputs.count("n_actions", n_actions)
+        E = inputs.count("n_events", n_events)
+        require_indexable(S, A)
+        with eagerly_if_concrete(params):
+            params = as_params(params)
+        function, captured, result = lift("step", step, params, _INDEX, _INDEX, _INDEX)
+        _check_result(result)
+        vars(self).update(params=params, _step=function, _captured=captured, _sizes=(S, A, E))
+        require_memory(
+            8 * S * A * self.dtype.itemsize / jax.device_count(),
+            f"Solving a model of {S:,} states and {A:,} actions",
+            "Use fewer states or actions, or more devices.",
+        )
+        with eagerly_if_concrete(self, R, mask, terminal, start):
+            if R is not None:
+                reward = inputs.as_array("R", R)
+                inputs.require_shape("R", reward, (S, A), "[S, A]")
+                vars(self)["_reward"] = inputs.cast(reward, self.dtype)
+            checks.finish(self, mask, terminal, start)
+            visible = (
+                S > 256 and S * A * E <= _TABLE_ENTRIES and not is_traced(self) and "_band" not in vars(self)
+            )
+            set_band(self, bandwidth, jax.jit(EventMDP._table)(self) if visible else None)
+
+    @property
+    def step(self) -> Callable:
+        """The function that defines the model."""
+        return self._step.original
+
+    @property
+    def n_states(self) -> int:
+        return self._sizes[0]
+
+    @property
+    def n_actions(self) -> int:
+        return self._sizes[1]
+
+    @property
+    def n_events(self) -> int:
+        """The number of events."""
+        return self._sizes[2]
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        result = jax.eval_shape(self._step, self._captured, self.params, _INDEX, _INDEX, _INDEX)
+        return inputs.float_dtype(*result[1:], *jax.tree.leaves(self.params))
+
+    def _arguments(self) -> dict[str, Any]:
+        sizes = dict(zip(("n_states", "n_actions", "n_events"), self._sizes, strict=True))
+        return {
+            "step": self.step,
+            "params": self.params,
+            **sizes,
+            "R": self._reward,
+            "bandwidth": self._bandwidth,
+        }
+
+    def _details(self) -> list[str]:
+        return [f"{self.n_events:,} events"]
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return ()  # The shapes of `params` are the user's, so a stack cannot be told from one model.
+
+    @property
+    def _reward_by_outcome(self) -> bool:
+        return self._reward is None
+
+    @property
+    def _n_outcomes(self) -> int:
+        return self.n_events
+
+    def _outcomes(self, state: Array, action: Array, event: Array) -> Outcomes:
+        """Calls `step` on index arrays that broadcast together, each running along one axis or all."""
+        dtype = self.dtype
+
+        def one(*index: Array) -> tuple[Array, Array, Array]:
+            next_state, prob, reward = self._step(self._captured, self.params, *index)
+            return (
+                inputs.indices(jnp.asarray(next_state)),
+                jnp.asarray(prob, dtype),
+                jnp.asarray(reward, dtype),
+            )
+
+        index = [jnp.asarray(x, jnp.int32) for x in (state, action, event)]
+        next_state, prob, reward = jnp.vectorize(one)(*index)
+        return Outcomes(state, next_state, prob, reward if self._reward_by_outcome else None)
+
+    def _available(self, state: Array, action: Array) -> tuple[Array, Array]:
+        """The same pairs, with the model's first available pair in place of each that is not."""
+        if self.mask is None and self.terminal is None and self._reward is None:
+            return state, action
+        live = jnp.ones(self._sizes[:2], bool) if self.mask is None else self.mask
+        if self.terminal is not None:
+            live &= ~self.terminal[:, None]
+        if self._reward is not None:
+            live &= self._reward != -jnp.inf
+        spare_state = jnp.argmax(live.any(1))
+        spare_action = jnp.argmax(live[spare_state])
+        keep = live[state, action]
+        return jnp.where(keep, state, spare_state), jnp.where(keep, action, spare_action)
+
+    def _columns(self) -> Callable[[Array | int, int], Outcomes]:
+        pairs = self._available(
+            jnp.arange(self.n_states)[:, None, None], jnp.arange(self.n_actions)[None, :, None]
+        )
+        return lambda first, width: self._outcomes(*pairs, first + jnp.arange(width)[None, None])
+
+    def _sum(self, term: Term) -> Any:
+        return sum_outcomes(
+            term, self._columns(), self.n_states * self.n_actions, self.n_events, written_out=False
+        )
+
+    def _row(self, state: Array, action: Array) -> Outcomes:
+        return self._outcomes(*(x[None] for x in self._available(state, action)), jnp.arange(self.n_events))
+
+    def _table(self) -> SparseMDP:
+        """All transitions, stored."""
+        table = self._columns()(0, self.n_events)
+        reward = table.reward if self._reward_by_outcome else self._reward
+        common = {name: getattr(self, name) for name in ("_band", "mask", "terminal", "start")}
+        return SparseMDP._unchecked(next_state=table.next_state, prob=table.prob, _reward=reward, **common)
+
+    def _compact(self) -> Model:
+        small = self.n_states * self.n_actions * self.n_events <= _TABLE_ENTRIES
+        return self._table()._with(_reward=None) if small else self
+
+    def _follow(self, actions: Array | None, weights: Array) -> Model:
+        S, A, E = self._sizes
+        if actions is None:
+            actions = jnp.broadcast_to(jnp.arange(A, dtype=jnp.int32), (S, A))
+        pairs = self._available(jnp.arange(S)[:, None], actions.reshape(S, -1))
+        pairs = jnp.broadcast_arrays(*pairs, weights.reshape(S, -1))
+        sizes = (S, 1, E * pairs[0].shape[1])
+        chain = EventMDP._unchecked(params=(self, pairs), _step=Function(_mixed_step), _sizes=sizes)
+        return chain._table()._with(_reward=None) if S * sizes[2] <= _CHAIN_ENTRIES else chain
+
+    def _follow_pays(self, deterministic: bool) -> bool:
+        return deterministic
+
+    def _cleaned(self) -> Self:
+        return self._with(params=without_nan(self.params), _captured=without_nan(self._captured))
+
+
+def _mixed_step(params: Any, s: Array, _: Array, event: Array) -> tuple[Array, Array, Array]:
+    """The step of a policy's chain. Its events are the model's, once for each action that the policy mixes."""
+    model, (states, actions, weights) = params
+    slot, event = (0, event) if weights.shape[1] == 1 else divmod(event, model.n_events)
+    outcome = model._outcomes(states[s, slot], actions[s, slot], event)
+    return outcome.next_state, weights[s, slot] * finite(outcome.prob), jnp.zeros_like(outcome.prob)
+
+
+def _check_result(result: Any) -> None:
+    if not isinstance(result, tuple | list) or [getattr(x, "shape", None) for x in result] != [()] * 3:
+        shapes = jax.tree.map(lambda x: x.shape, result)
+        raise ValueError(
+            f"step must return three scalars (next_state, prob, reward), but their shapes are {shapes}."
+        )
+    if not jnp.issubdtype(result[0].dtype, jnp.integer):
+        raise ValueError(f"step must return next_state as an integer, but it is {result[0].dtype}.")

@@ -1,0 +1,158 @@
+"""Turning what users pass into arrays of the right type and shape."""
+
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxdp.numerics.arrays import is_float, is_traced
+from jaxdp.numerics.autodiff import overwrite
+
+SUM_TOLERANCE = 1e-4
+
+
+def as_array(name: str, x: Any) -> Any:
+    """A JAX array as it is, and anything else as a NumPy array of real numbers."""
+    if not isinstance(x, jax.Array):
+        if hasattr(x, "tocsr"):
+            raise ValueError(f"{name} is a SciPy sparse matrix. Use jaxdp.from_scipy(P, R).")
+        try:
+            x = jnp.asarray(x) if is_traced(x) else np.asarray(x)
+        except ValueError as error:
+            raise ValueError(f"{name} is not a rectangular array: its rows differ in length.") from error
+    if not (is_float(x) or jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == bool):
+        raise ValueError(f"{name} must hold real numbers, but has dtype {x.dtype}.")
+    return x
+
+
+def float_dtype(*inputs: Any) -> jnp.dtype:
+    """The widest float type among the inputs, at least float32. Lists and integers follow the others."""
+    typed = [
+        x.dtype for x in inputs if hasattr(x, "dtype") and is_float(x) and not getattr(x, "weak_type", False)
+    ]
+    return (
+        jnp.result_type(jnp.float32, *map(jax.dtypes.canonicalize_dtype, typed))
+        if typed
+        else jnp.result_type(float)
+    )
+
+
+def cast(x: Any, dtype: Any) -> Array:
+    """A JAX array of this type. Host memory is copied, since its owner could change it later."""
+    return jnp.asarray(x, dtype) if isinstance(x, jax.Array) else jnp.array(x, dtype)
+
+
+def probabilities(x: Any, dtype: Any) -> Array:
+    """Casts rows of probabilities. Half-precision rows that sum to 1 within their rounding are normalised."""
+    result = cast(x, dtype)
+    if is_float(x) and x.dtype.itemsize < 4:
+        mass = result.sum(-1, keepdims=True)
+        result /= jnp.where(jnp.abs(mass - 1) <= float(jnp.finfo(x.dtype).eps), mass, 1)
+    return result
+
+
+def require_shape(name: str, x: Any, shape: tuple[int, ...], axes: str) -> None:
+    """Raises ValueError unless `x` has this shape, whose axes are named by `axes`."""
+    if x.shape != shape:
+        raise ValueError(f"{name} must have shape {axes} = {shape}, but has shape {x.shape}.")
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    """A size, which must be a concrete integer."""
+    if is_traced(value):
+        raise ValueError(
+            f"{name} sets the size of arrays, so it cannot be traced. Make it a static argument."
+        )
+    if not hasattr(value, "__index__") or operator.index(value) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, but is {value!r}.")
+    return operator.index(value)
+
+
+def indices(x: Any) -> Array:
+    """Casts to int32 so that an index out of range stays so."""
+    if x.dtype.itemsize > 4:
+        x = x.clip(-(2**31) if x.dtype.kind == "i" else 0, 2**31 - 1)
+    return cast(x, jnp.int32)
+
+
+def flags(name: str, x: Any, shape: tuple[int, ...], axes: str) -> Array | None:
+    """An optional boolean array."""
+    if x is None:
+        return None
+    x = as_array(name, x)
+    if x.shape != shape or not (x.dtype == bool or is_traced(x) or np.isin(x, (0, 1)).all()):
+        raise ValueError(
+            f"{name} must be a boolean array of shape {axes} = {shape}, but is {x.dtype} of shape {x.shape}. "
+            "Pass True and False for every entry, not a list of indices."
+        )
+    return cast(x, bool)
+
+
+def distribution(start: Any, n_states: int, dtype: Any) -> Array:
+    """A start distribution, from itself or one state's index. A traced index out of range gives zeros."""
+    start = as_array("start", start)
+    if start.ndim == 0 and not is_float(start):
+        if not is_traced(start) and not 0 <= start < n_states:
+            raise ValueError(f"start is state {start}, but the states are 0 to {n_states - 1}.")
+        return (jnp.arange(n_states) == indices(start)).astype(dtype)
+    require_shape("start", start, (n_states,), "[S]")
+    start = probabilities(start, dtype)
+    if not is_traced(start) and not is_distribution(start):
+        raise ValueError(
+            f"start must be a distribution or a state's index, but it sums to {float(start.sum()):.6g} and "
+            f"its least entry is {float(start.min()):.6g}."
+        )
+    return start
+
+
+def is_distribution(x: Array) -> Array:
+    """Whether each row is nonnegative and sums to 1."""
+    return (x >= 0).all(-1) & (jnp.abs(x.sum(-1) - 1) <= SUM_TOLERANCE)
+
+
+def scalar(name: str, value: Any, low: float, high: float, *, open_below: bool = False) -> Any:
+    """A number, checked against its range if it is concrete. A Python float keeps all its digits."""
+    if type(value) is not float:
+        value = as_array(name, value)
+        if value.ndim:
+            raise ValueError(
+                f"{name} must be a scalar, but has shape {value.shape}. For several, use jax.vmap."
+            )
+        if is_traced(value):
+            return value
+        value = float(value)
+    if not low <= value <= high or (open_below and value == low):
+        raise ValueError(
+            f"{name} must lie in {'(' if open_below else '['}{low:g}, {high:g}], but is {value}."
+        )
+    return value
+
+
+class Discount(NamedTuple):
+    """A discount and its distance from 1, which is taken before the discount is rounded."""
+
+    gamma: Any
+    leak: Any
+
+    @classmethod
+    def of(cls, gamma: Any) -> "Discount":
+        gamma = scalar("The discount gamma", gamma, 0, 1)
+        return cls(gamma, 1 - gamma)
+
+    def may_be_one(self) -> bool:
+        return is_traced(self) or self.leak == 0
+
+    def cast(self, dtype: Any) -> tuple["Discount", Array]:
+        """The discount as finite arrays, and whether it is in range."""
+        valid = (self.gamma >= 0) & (self.leak >= 0)
+        return Discount(*(overwrite(jnp.asarray(x, dtype), ~valid, 0.5) for x in self)), valid
+
+
+def values(name: str, v: Any, n_states: int) -> Any:
+    """A vector with one number for each state."""
+    v = as_array(name, v)
+    require_shape(name, v, (n_states,), "[S]")
+    return v

@@ -1,0 +1,65 @@
+"""A model as solvers see it: rows normalised, and what is ignored masked out."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+from jaxdp.models.base import Model, Survey, survey
+from jaxdp.models.inputs import SUM_TOLERANCE
+from jaxdp.numerics.autodiff import guarded
+
+
+class Prepared(NamedTuple):
+    model: Model
+    R: Float[Array, "S A"]
+    """-inf where the action is unavailable, and 0 in terminal states."""
+    mass: Float[Array, "S A"]
+    reward_error: Float[Array, "S A"] | None
+    terminal: Bool[Array, " S"]
+
+    @property
+    def live(self) -> Bool[Array, "S A"]:
+        """The pairs whose rows count."""
+        available = self.R != -jnp.inf
+        return available if self.model.terminal is None else available & ~self.terminal[:, None]
+
+    def faults(self) -> tuple[Array, Array, Array]:
+        """The pairs with a bad row, the pairs with a bad reward, and the states with no action."""
+        bad_row = self.live & ~(jnp.abs(self.mass - 1) <= SUM_TOLERANCE)
+        return bad_row, ~(self.R < jnp.inf), ~(self.R != -jnp.inf).any(1)
+
+    def valid(self) -> Array:
+        bad_row, bad_reward, stuck = self.faults()
+        return ~((bad_row | bad_reward).any(1) | stuck).any()
+
+    def normalise(self, sums: Array) -> Array:
+        """Divides by the row sums. The result is 0 for rows that do not count, or are invalid."""
+        usable = self.live & (self.mass > 0.5) & (self.mass < 2)
+        return jnp.where(usable, sums, 0) / jnp.where(usable, self.mass, 1)
+
+    def mean(self, v: Float[Array, " S"]) -> Float[Array, "S A"]:
+        """E[v(s') | s, a]."""
+        sums = guarded(lambda a: a[0]._expect(a[1]), lambda a: (a[0]._cleaned(), a[1]), (self.model, v))
+        return self.normalise(sums)
+
+    def action_values(self, v: Float[Array, " S"], gamma: Array) -> Float[Array, "S A"]:
+        return self.R + gamma * self.mean(v)
+
+
+def prepare(model: Model, checked: Survey | None = None, *, compact: bool = True) -> Prepared:
+    """Surveys the model, unless the survey made when it was built is given."""
+    mass, R, reward_error = checked or survey(model)
+    if model.mask is not None:
+        R = jnp.where(model.mask, R, -jnp.inf)
+    terminal = jnp.zeros(model.n_states, bool)
+    if model.terminal is not None:
+        terminal = model.terminal
+        R = jnp.where(terminal[:, None], 0, R)
+    if compact and type(model)._compact is not Model._compact:
+        model = guarded(lambda model: model._compact(), lambda model: model._cleaned(), model)
+    prepared = Prepared(model, R, mass, None, terminal)
+    if reward_error is not None:
+        return prepared._replace(reward_error=jnp.where(prepared.live, reward_error, 0))
+    return prepared

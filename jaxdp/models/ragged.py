@@ -1,0 +1,161 @@
+"""Sparse models whose rows differ so much in length that padding them all would waste memory."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxdp.models import checks, inputs
+from jaxdp.models.base import Model, Outcomes
+from jaxdp.models.operator import follow_lazily
+from jaxdp.models.sparse import SparseMDP, sum_stored
+from jaxdp.models.tabular import Tabular, Term
+from jaxdp.numerics.arrays import eagerly_if_concrete, take
+from jaxdp.numerics.autodiff import finite
+from jaxdp.numerics.memory import require_indexable, require_memory
+
+# Rows share a table if their lengths are within this factor, which bounds the padding.
+_GROWTH = 4
+_FREE_PADDING = 2**20
+
+
+class RaggedMDP(Tabular):
+    """A sparse model that keeps its rows in a few tables, one for each range of lengths.
+
+    The converters return one in place of a `SparseMDP` when rows are very uneven.
+    """
+
+    _tables: tuple[Outcomes, ...]
+    _position: Array
+    """Where each pair's row is, counting through the tables in turn."""
+    _leaves = ("_tables", "_position")
+
+    def __init__(
+        self,
+        tables: tuple[Outcomes, ...],
+        position: Array,
+        R: ArrayLike | None,
+        *,
+        mask: ArrayLike | None = None,
+        terminal: ArrayLike | None = None,
+        start: ArrayLike | None = None,
+    ) -> None:
+        vars(self).update(_tables=tables, _position=position)
+        with eagerly_if_concrete(self, R, mask, terminal, start):
+            if R is not None:
+                reward = inputs.as_array("R", R)
+                inputs.require_shape("R", reward, position.shape, "[S, A]")
+                tables = tuple(table._replace(reward=None) for table in tables)
+                vars(self).update(_tables=tables, _reward=inputs.cast(reward, self.dtype))
+            checks.finish(self, mask, terminal, start)
+
+    @property
+    def n_states(self) -> int:
+        return self._position.shape[-2]
+
+    @property
+    def n_actions(self) -> int:
+        return self._position.shape[-1]
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self._tables[0].prob.dtype
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"tables": self._tables, "position": self._position, "R": self._reward}
+
+    def _details(self) -> list[str]:
+        return [f"up to {self._n_outcomes:,} successors"]
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return self._position.shape[:-2]
+
+    @property
+    def _reward_by_outcome(self) -> bool:
+        return self._reward is None
+
+    @property
+    def _n_outcomes(self) -> int:
+        return self._tables[-1].prob.shape[-1]
+
+    def _sum(self, term: Term) -> Any:
+        sums = [sum_stored(term, table) for table in self._tables]
+        return jax.tree.map(lambda *parts: take(jnp.concatenate(parts), self._position), *sums)
+
+    def _row(self, state: Array, action: Array) -> Outcomes:
+        position, rows = self._position[state, action], []
+        for table in self._tables:
+            row = jax.tree.map(lambda x, at=position: take(x, at), table)
+            rows.append(
+                row._replace(prob=jnp.where((position >= 0) & (position < len(table.prob)), row.prob, 0))
+            )
+            position -= len(table.prob)
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), *rows)._replace(state=state)
+
+    def _follow(self, actions: Array | None, weights: Array) -> Model:
+        return follow_lazily(self, actions, weights)
+
+    def _cleaned(self) -> Self:
+        return self._with(_tables=tuple(table._replace(prob=finite(table.prob)) for table in self._tables))
+
+
+def from_entries(
+    shape: tuple[int, int],
+    pair: np.ndarray,
+    next_state: np.ndarray,
+    prob: np.ndarray,
+    reward: np.ndarray,
+    **keywords: Any,
+) -> SparseMDP | RaggedMDP:
+    """A sparse model from a flat list of transitions, in memory that follows their number.
+
+    Args:
+        shape: `(S, A)`.
+        pair: `s * A + a` for each transition, in any order.
+        next_state: Its successor. Repeats add up.
+        prob: Its probability.
+        reward: `[S, A]`, or one reward for each transition.
+        **keywords: `mask`, `terminal` and `start`.
+    """
+    S, A = shape
+    require_indexable(S, A)
+    dtype = inputs.float_dtype(prob, reward)
+    require_memory(
+        max(S * A, len(pair)) * (4 + 2 * dtype.itemsize),
+        f"A model of {S:,} states, {A:,} actions and {len(pair):,} transitions",
+        "Use fewer states or actions.",
+    )
+    order = np.argsort(pair, kind="stable")
+    lengths = np.bincount(pair, minlength=S * A)
+    starts = np.cumsum(lengths) - lengths
+
+    def table(rows: np.ndarray) -> Outcomes:
+        used = np.arange(max(1, lengths[rows].max(initial=0))) < lengths[rows, None]
+        entries = order[(starts[rows, None] + np.arange(used.shape[1]))[used]]
+        state = (rows // A).astype(np.int32)[:, None]
+
+        def padded(values: np.ndarray, padding: np.ndarray) -> np.ndarray:
+            full = np.broadcast_to(padding, used.shape).copy()
+            full[used] = values[entries]
+            return full
+
+        zero = np.zeros((), dtype)
+        paid = padded(reward, zero) if reward.ndim == 1 else None
+        return Outcomes(state, padded(next_state.clip(-(2**31), 2**31 - 1), state), padded(prob, zero), paid)
+
+    next_state = np.asarray(next_state, np.int64)
+    if S * A * lengths.max(initial=0) <= max(_FREE_PADDING, _GROWTH * max(len(pair), S * A)):
+        whole = jax.tree.map(lambda x: x.reshape(S, A, x.shape[-1]), table(np.arange(S * A)))
+        return SparseMDP(
+            whole.next_state, whole.prob, whole.reward if reward.ndim == 1 else reward, **keywords
+        )
+    size_class = np.ceil(np.log(np.maximum(lengths, 2)) / np.log(_GROWTH))
+    groups = [np.flatnonzero(size_class == size) for size in np.unique(size_class)]
+    position = np.argsort(np.concatenate(groups)).astype(np.int32).reshape(S, A)
+    with eagerly_if_concrete():
+        tables, places = jax.tree.map(jnp.asarray, (tuple(map(table, groups)), position))
+    return RaggedMDP(tables, places, None if reward.ndim == 1 else reward, **keywords)

@@ -1,0 +1,214 @@
+"""The model that stores a list of successors for each state and action."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+from jaxtyping import Float, Int
+
+from jaxdp.models import band, checks, inputs
+from jaxdp.models.base import Model, Outcomes
+from jaxdp.models.prepared import prepare
+from jaxdp.models.tabular import Tabular, Term, sum_outcomes
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, pick
+from jaxdp.numerics.autodiff import finite
+
+
+class SparseMDP(Tabular):
+    """A model given by K successors for each state and action. It suits millions of states.
+
+    Args:
+        next_state: `[S, A, K]` integers. Repeated successors add up. Pad short rows with probability 0.
+        prob: `[S, A, K]`, the probability of each.
+        R: `[S, A]`, or `[S, A, K]` for rewards that depend on the outcome.
+        bandwidth: The largest `|next_state - s|`. A small one allows a direct solve, which slow chains need.
+            It is found from concrete indices, so state it only for traced ones.
+        mask: As for `MDP`.
+        terminal: As for `MDP`.
+        start: As for `MDP`.
+
+    Example:
+        >>> ring = jaxdp.SparseMDP([[[1]], [[2]], [[0]]], [[[1.0]]] * 3, [[1], [0], [0]])
+        >>> jaxdp.solve(ring, 0.9).value.round(2)
+        Array([3.69, 2.99, 3.32], dtype=float32)
+    """
+
+    next_state: Int[Array, "S A K"]
+    prob: Float[Array, "S A K"]
+    _bandwidth: int | None = None
+    _leaves = ("next_state", "prob")
+    _static = ("_bandwidth",)
+
+    def __init__(
+        self,
+        next_state: ArrayLike | list,
+        prob: ArrayLike | list,
+        R: ArrayLike | list,
+        *,
+        bandwidth: int | None = None,
+        mask: ArrayLike | list | None = None,
+        terminal: ArrayLike | list | None = None,
+        start: ArrayLike | list | None = None,
+    ) -> None:
+        dtype = inputs.float_dtype(prob, R)
+        index, weight = inputs.as_array("next_state", next_state), inputs.as_array("prob", prob)
+        reward = inputs.as_array("R", R)
+        _check_shapes(index, weight, reward)
+        with eagerly_if_concrete(index):
+            vars(self).update(next_state=inputs.indices(index))
+        with eagerly_if_concrete(weight):
+            vars(self).update(prob=inputs.probabilities(weight, dtype))
+        with eagerly_if_concrete(index, weight, reward, mask, terminal, start):
+            vars(self).update(_reward=inputs.cast(reward, dtype))
+            checks.finish(self, mask, terminal, start)
+        set_band(self, bandwidth, self)
+
+    @property
+    def n_states(self) -> int:
+        return self.prob.shape[-3]
+
+    @property
+    def n_actions(self) -> int:
+        return self.prob.shape[-2]
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.prob.dtype
+
+    @property
+    def bandwidth(self) -> int | None:
+        """The longest move that can occur, as stated or found. None if it is unstated and traced."""
+        if self._bandwidth is not None:
+            return self._bandwidth
+        successors = self._successors()
+        return None if successors is None else band.bandwidth_of(successors)
+
+    def _successors(self) -> np.ndarray | None:
+        """The successors `[S, A * K]` on the host, with s itself in place of those known not to occur."""
+        if self._batch_shape or not _on_this_host(self.next_state):
+            return None
+        S = self.n_states
+        successors = np.asarray(self.next_state)
+        occurs = (successors >= 0) & (successors < S)
+        if _on_this_host(self.prob):
+            occurs &= np.asarray(self.prob) > 0
+        if self._checked and _on_this_host(self._checked.mass):
+            with eagerly_if_concrete():
+                occurs &= np.asarray(prepare(self, self._checked).live)[..., None]
+        if not occurs.all():
+            successors = np.where(occurs, successors, np.arange(S, dtype=np.int32)[:, None, None])
+        return successors.reshape(S, -1)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "next_state": self.next_state,
+            "prob": self.prob,
+            "R": self._reward,
+            "bandwidth": self._bandwidth,
+        }
+
+    def _details(self) -> list[str]:
+        return [f"{self._n_outcomes:,} successors"]
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return self.prob.shape[:-3]
+
+    @property
+    def _reward_by_outcome(self) -> bool:
+        return self._reward is not None and self._reward.ndim == self.prob.ndim
+
+    @property
+    def _n_outcomes(self) -> int:
+        return self.prob.shape[-1]
+
+    def _sum(self, term: Term) -> Any:
+        state = jnp.arange(self.n_states)[:, None, None]
+        return sum_stored(term, Outcomes(state, self.next_state, self.prob, self._paid()))
+
+    def _paid(self) -> Array | None:
+        return self._reward if self._reward_by_outcome else None
+
+    def _row(self, state: Array, action: Array) -> Outcomes:
+        return Outcomes(
+            state, *jax.tree.map(lambda x: x[state, action], (self.next_state, self.prob, self._paid()))
+        )
+
+    def _follow(self, actions: Array | None, weights: Array) -> "SparseMDP":
+        next_state, prob = self.next_state, self.prob
+        if actions is not None:
+            next_state, prob = pick(next_state, actions), pick(prob, actions)
+        shape = (self.n_states, 1, -1)
+        prob = weights[..., None] * finite(prob)
+        return SparseMDP._unchecked(next_state=next_state.reshape(shape), prob=prob.reshape(shape))
+
+    def _follow_pays(self, deterministic: bool) -> bool:
+        return deterministic
+
+    def _cleaned(self) -> Self:
+        return self._with(prob=finite(self.prob))
+
+    def _in_float32(self) -> Self:
+        return self._with(prob=self.prob.astype(jnp.float32))
+
+    def _matrix(self) -> Array:
+        S, A = self.n_states, self.n_actions
+        where = jnp.arange(S)[:, None, None], jnp.arange(A)[None, :, None], self.next_state
+        return (
+            jnp.zeros((S, A, S), self.dtype)
+            .at[where]
+            .add(self.prob, mode="drop", wrap_negative_indices=False)
+        )
+
+
+def sum_stored(term: Term, table: Outcomes) -> Any:
+    """Sums over the last axis of stored outcomes."""
+    n_outcomes = table.prob.shape[-1]
+
+    def columns(first: Array | int, width: int) -> Outcomes:
+        return Outcomes(
+            table.state, *jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, width, -1), table[1:])
+        )
+
+    return sum_outcomes(term, columns, table.prob.size // n_outcomes, n_outcomes, written_out=True)
+
+
+def set_band(model: Model, bandwidth: int | None, table: SparseMDP | None) -> None:
+    """Gives a new model its band: from the stated bandwidth, or else from its table where that is concrete."""
+    if bandwidth is not None:
+        bandwidth = inputs.count("bandwidth", bandwidth, least=0)
+    vars(model)["_bandwidth"] = bandwidth
+    if "_band" in vars(model) or (bandwidth is None and not band.widest(model.n_states)):
+        return
+    successors = None if table is None else table._successors()
+    if bandwidth is not None:
+        if (
+            successors is not None
+            and not is_traced(table)
+            and (found := band.bandwidth_of(successors)) > bandwidth
+        ):
+            raise ValueError(f"bandwidth is {bandwidth}, but the longest move is {found}. Leave it out.")
+        vars(model)["_band"] = band.stated(bandwidth, model.n_states)
+    elif successors is not None:
+        with eagerly_if_concrete():
+            vars(model)["_band"] = band.find(successors)
+
+
+def _on_this_host(x: Any) -> bool:
+    return not is_traced(x) and getattr(x, "is_fully_addressable", True)
+
+
+def _check_shapes(next_state: Any, prob: Any, R: Any) -> None:
+    shape = next_state.shape
+    if len(shape) != 3 or shape[2] == 0 or not jnp.issubdtype(next_state.dtype, jnp.integer):
+        raise ValueError(
+            f"next_state must be an integer array [S, A, K], but is {next_state.dtype} of shape {shape}."
+        )
+    inputs.require_shape("prob", prob, shape, "[S, A, K]")
+    if R.shape not in (shape, shape[:2]):
+        raise ValueError(
+            f"R must have shape [S, A] = {shape[:2]} or [S, A, K] = {shape}, but has shape {R.shape}."
+        )

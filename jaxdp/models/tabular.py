@@ -1,0 +1,125 @@
+"""What the models that can list their outcomes have in common: every pass is a sum over them."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp.models.base import Differences, Model, Outcomes, Survey
+from jaxdp.numerics.arrays import roundoff, take, two_sum
+from jaxdp.numerics.autodiff import finite, overwrite
+
+Term = Callable[[Outcomes], Any]
+Columns = Callable[[Array | int, int], Outcomes]
+
+# XLA stores a gather before it reduces it, but fuses a written-out sum. That is five times faster on a CPU.
+WRITTEN_OUT = 8
+_BLOCK_ENTRIES = 2**21
+
+
+def block_width(n_rows: int, n_outcomes: int) -> int:
+    """How many outcomes of every row to take at a time: few enough to bound both memory and rounding."""
+    width = n_outcomes if n_outcomes <= 64 else max(32, math.isqrt(n_outcomes) // 2)
+    return max(1, min(width, _BLOCK_ENTRIES // n_rows))
+
+
+def sum_outcomes(term: Term, columns: Columns, n_rows: int, n_outcomes: int, written_out: bool) -> Any:
+    """Sums `term(outcomes)`, a pytree of arrays that vanish with `prob`, over the last axis.
+
+    `columns(first, width)` gives that range of every row's outcomes. Blocks run over outcomes, never over
+    states, so that a model sharded over its states stays so.
+    """
+
+    def part(outcomes: Outcomes) -> Any:
+        return jax.tree.map(lambda x: x.sum(-1, dtype=x.dtype), term(outcomes))
+
+    if written_out and n_outcomes <= WRITTEN_OUT:
+        parts = [part(columns(k, 1)) for k in range(n_outcomes)]
+        return jax.tree.map(lambda *xs: sum(xs[1:], xs[0]), *parts)
+    width = block_width(n_rows, n_outcomes)
+    if width == n_outcomes:
+        return part(columns(0, width))
+
+    @jax.checkpoint
+    def block(first: Array) -> Any:
+        # The last block is moved back to fit, and what it then repeats is given no probability.
+        start = jnp.minimum(first, n_outcomes - width)
+        outcomes = columns(start, width)
+        fresh = lax.expand_dims(start + jnp.arange(width) >= first, range(outcomes.prob.ndim - 1))
+        return part(outcomes._replace(prob=jnp.where(fresh, outcomes.prob, 0)))
+
+    def add(sums: tuple[Any, Any], first: Array) -> tuple[tuple[Any, Any], None]:
+        (total, lost), new = sums, block(first)
+        lost = jax.tree.map(lambda e, a, b: e + _lost(a, b), lost, total, new)
+        return (jax.tree.map(jnp.add, total, new), lost), None
+
+    firsts = jnp.arange(0, n_outcomes, width, dtype=jnp.int32)
+    zero = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(block, firsts[0]))
+    return jax.tree.map(jnp.add, *lax.scan(add, (zero, zero), firsts)[0])
+
+
+def _lost(a: Array, b: Array) -> Array:
+    return finite(two_sum(lax.stop_gradient(a), lax.stop_gradient(b))[1])
+
+
+class Tabular(Model):
+    """A model whose rows are lists of outcomes."""
+
+    @abstractmethod
+    def _sum(self, term: Term) -> Any:
+        """Sums `term(outcomes)` over each row."""
+
+    @property
+    @abstractmethod
+    def _n_outcomes(self) -> int:
+        """The length of the longest row."""
+
+    @property
+    def _terms(self) -> int:
+        return max(WRITTEN_OUT, block_width(1, self._n_outcomes)) + 2
+
+    def _expect(self, v: Array) -> Array:
+        return self._sum(lambda o: o.prob * take(v, o.next_state))
+
+    def _mass(self) -> Array:
+        def checked(o: Outcomes) -> Array:
+            outside = (o.next_state < 0) | (o.next_state >= self.n_states)
+            return overwrite(o.prob, (o.prob < 0) | (outside & (o.prob != 0)), jnp.nan)
+
+        return self._sum(checked)
+
+    def _survey(self) -> Survey:
+        if not self._reward_by_outcome:
+            return Survey(self._mass(), self._reward, None)
+
+        def terms(o: Outcomes) -> tuple[Array, ...]:
+            assert o.reward is not None
+            paid = o.prob * finite(o.reward)
+            special = jnp.where((o.prob > 0) & ~jnp.isfinite(o.reward), o.reward, 0)
+            return paid, *lax.stop_gradient((jnp.abs(paid), special, (paid != 0).astype(paid.dtype)))
+
+        mass = self._mass()
+        paid, size, special, count = self._sum(terms)
+        mean = paid / jnp.where(mass > 0, finite(mass), 1)
+        u = roundoff(self.dtype)
+        # A fair bet pays exactly 0, or at a discount of 1 its rounding would be earned for ever.
+        fair = (jnp.abs(mean) <= 4 * u * size) & (size > 0)
+        mean = overwrite(mean, fair | (special != 0), special)
+        error = u * ((jnp.minimum(count, self._terms) + 6) * size + self._terms * jnp.abs(finite(mean)))
+        return Survey(mass, mean, lax.stop_gradient(error))
+
+    def _differences(self, high: Array, low: Array) -> Differences:
+        def terms(o: Outcomes) -> tuple[Array, ...]:
+            coarse = take(high, o.next_state) - take(high, o.state)
+            fine = take(low, o.next_state) - take(low, o.state)
+            size = jnp.abs(coarse) + jnp.abs(fine)
+            return o.prob, o.prob * (coarse + fine), o.prob * size, (o.prob != 0).astype(o.prob.dtype)
+
+        mass, drift, spread, count = self._sum(terms)
+        count = jnp.minimum(count, self._terms)
+        error = roundoff(self.dtype) * ((count + 3) * spread + count * jnp.abs(drift))
+        return Differences(drift / mass, spread, error)

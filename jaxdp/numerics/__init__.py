@@ -1,0 +1,1 @@
+"""Numerical building blocks on arrays and callables, which know nothing of MDPs."""

@@ -1,0 +1,120 @@
+"""Derivative rules: the implicit one, and those that keep NaN where it belongs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxdp.numerics.arrays import is_float
+
+Tree = TypeVar("Tree")
+Pushforward = Callable[[Callable[[Any], Any]], Any]
+
+
+def _moving(tangents: Any) -> list[Array | None]:
+    """The leaves of a tangent, with None for those known to be zero."""
+    return [None if isinstance(t, SymbolicZero) or not is_float(t) else t for t in jax.tree.leaves(tangents)]
+
+
+def _push(primals: Any, moving: list[Array | None], fn: Callable[[Any], Tree]) -> Tree:
+    """The tangent of `fn(primals)`. Leaves that do not move stay constants, so they cost nothing."""
+    leaves, structure = jax.tree.flatten(primals)
+
+    def of_moving(values: list[Array | None]) -> Tree:
+        return fn(structure.unflatten([x if v is None else v for x, v in zip(leaves, values, strict=True)]))
+
+    at = [None if t is None else x for x, t in zip(leaves, moving, strict=True)]
+    return jax.jvp(of_moving, (at,), (moving,))[1]
+
+
+def implicit(
+    tangent: Callable[[Any, Tree, Any, Pushforward], Tree], params: Any, root: Tree, aux: Any
+) -> Tree:
+    """Gives a solution that was found without derivatives its derivatives, in every mode and order.
+
+    Args:
+        tangent: `tangent(params, root, aux, push)` is the solution's tangent, where `push(f)` is that of
+            `f(params)`. It must hold at every solution, since higher orders differentiate it.
+        params: What the solution depends on.
+        root: The solution.
+        aux: Anything else that `tangent` reads, held constant.
+    """
+
+    @jax.custom_jvp
+    def attach(params: Any, root: Tree, aux: Any) -> Tree:
+        return root
+
+    @partial(attach.defjvp, symbolic_zeros=True)
+    def attach_jvp(primals: Any, tangents: Any) -> tuple[Tree, Tree]:
+        params, _, aux = primals
+        root = attach(*primals)
+
+        # Reverse mode then saves only these arguments, not copies of the model made from them.
+        @partial(jax.checkpoint, prevent_cse=False)
+        def linear(params: Any, root: Tree, aux: Any, moving: list[Array | None]) -> Tree:
+            return tangent(params, root, aux, partial(_push, params, moving))
+
+        return root, linear(params, root, aux, _moving(tangents[0]))
+
+    return attach(params, root, aux)
+
+
+def guarded(fn: Callable[[Any], Tree], clean: Callable[[Any], Any], args: Any) -> Tree:
+    """`fn(args)`, differentiated as `fn(clean(args))`.
+
+    A NaN in an entry that is masked later does no harm to values, but in reverse mode it meets a zero
+    cotangent and spreads. Cleaning copies the data, so it is done only when a derivative is taken.
+    """
+
+    @jax.custom_jvp
+    def run(args: Any) -> Tree:
+        return fn(args)
+
+    @partial(run.defjvp, symbolic_zeros=True)
+    def run_jvp(primals: Any, tangents: Any) -> tuple[Tree, Tree]:
+        return run(*primals), _push(primals[0], _moving(tangents[0]), lambda args: fn(clean(args)))
+
+    return run(args)
+
+
+@jax.custom_jvp
+def overwrite(x: Array, condition: Array, value: Array | float) -> Array:
+    """`where(condition, value, x)` with the derivative of `x` throughout."""
+    return jnp.where(condition, value, x)
+
+
+overwrite.defjvp(lambda primals, tangents: (overwrite(*primals), tangents[0]))
+
+
+def finite(x: Array) -> Array:
+    """`x` with 0 for its NaN and infinite entries."""
+    return overwrite(x, ~jnp.isfinite(x), 0.0)
+
+
+@jax.custom_jvp
+def nan_unless(ok: Array, x: Array) -> Array:
+    """`x`, or NaN with NaN derivatives. A zero cotangent gives zero, so a batch's other members are safe."""
+    return jnp.where(ok, x, jnp.nan)
+
+
+@nan_unless.defjvp
+def _nan_unless_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    ok = primals[0]
+    # `custom_linear_solve` is the public way to give a linear map a transpose of one's own.
+    tangent = lax.custom_linear_solve(
+        lambda t: t,
+        tangents[1],
+        solve=lambda _, t: jnp.where(ok, t, jnp.nan),
+        transpose_solve=lambda _, t: jnp.where(ok | (t == 0), t, jnp.nan),
+    )
+    return nan_unless(*primals), tangent
+
+
+def transpose(linear: Callable[[Array], Array], like: Array) -> Callable[[Array], Array]:
+    """The transpose of a linear map on arrays like `like`. Unlike `linear_transpose`, it allows loops."""
+    pullback = jax.vjp(linear, jnp.zeros_like(like))[1]
+    return lambda y: pullback(y)[0]

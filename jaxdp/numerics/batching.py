@@ -1,0 +1,104 @@
+"""Control flow that does the right amount of work under `vmap`.
+
+Plain `vmap` runs both branches of a `cond` for the whole batch and reserves their buffers for every member.
+The functions here are not differentiable: call them on values with no tangents.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+State = TypeVar("State")
+
+
+def _axes(batched: Any) -> Any:
+    return jax.tree.map(lambda flag: 0 if flag else None, batched)
+
+
+def _all_batched(tree: Any) -> Any:
+    return jax.tree.map(lambda _: True, tree)
+
+
+def _chunk_bytes() -> int:
+    # A CPU is fastest while a chunk stays in cache; an accelerator needs enough work to fill it.
+    return 2**23 if jax.default_backend() == "cpu" else 2**30
+
+
+def where_needed(
+    update: Callable[[State, Any], State],
+    needed: Array,
+    state: State,
+    args: Any,
+    member_bytes: Callable[[Any], int],
+) -> State:
+    """`update(state, args)` if `needed`, else `state`.
+
+    In a batch, only the members that need it are updated, a few at a time.
+
+    Args:
+        update: The expensive step. It must not close over traced values.
+        needed: A boolean scalar.
+        state: What is updated.
+        args: What else the step reads.
+        member_bytes: The working memory of one member, given a pytree that says which `args` are batched.
+    """
+
+    @custom_vmap
+    def run(needed: Array, state: State, args: Any) -> State:
+        return lax.cond(needed, update, lambda state, _: state, state, args)
+
+    @run.def_vmap
+    def run_batch(n: int, batched: Any, needed: Array, state: State, args: Any) -> tuple[State, Any]:
+        needed, state = jax.tree.map(
+            lambda x, flag: x if flag else jnp.broadcast_to(x, (n, *jnp.shape(x))),
+            (needed, state),
+            tuple(batched[:2]),
+        )
+        if n == 0:
+            return state, _all_batched(state)
+        each = member_bytes(batched[2])
+        size = max(1, min(n, _chunk_bytes() // each))
+        in_chunks = partial(_update_in_chunks, update, size, batched[2])
+        # Going through `where_needed` again keeps the memory bounded under a second `vmap`.
+        state = where_needed(in_chunks, needed.any(), state, (needed, args), lambda _: size * each)
+        return state, _all_batched(state)
+
+    return run(*jax.tree.map(jnp.asarray, (needed, state, args)))
+
+
+def _update_in_chunks(update: Callable, size: int, batched: Any, state: State, inputs: Any) -> State:
+    needed, args = inputs
+    queue = jnp.nonzero(needed, size=needed.size)[0]
+    count = needed.sum()
+    step = update if size == 1 else jax.vmap(update, (0, _axes(batched)))
+
+    def next_chunk(chunk: Array, state: State) -> State:
+        # The last chunk is filled with copies of its last member, which all write the same result.
+        members = queue[chunk if size == 1 else jnp.minimum(chunk * size + jnp.arange(size), count - 1)]
+        new = step(
+            jax.tree.map(lambda x: x[members], state),
+            jax.tree.map(lambda x, flag: x[members] if flag else x, args, batched),
+        )
+        return jax.tree.map(lambda x, y: x.at[members].set(y), state, new)
+
+    return lax.fori_loop(0, (count + size - 1) // size, next_chunk, state)
+
+
+def knowing_batch(fn: Callable[..., State], *args: Any) -> State:
+    """`fn(batched, *args)`, where `batched` is None or, under `vmap`, says which leaves of `args` vary."""
+
+    @custom_vmap
+    def run(*args: Any) -> State:
+        return fn(None, *args)
+
+    @run.def_vmap
+    def run_batch(n: int, batched: Any, *args: Any) -> tuple[State, Any]:
+        out = jax.vmap(partial(fn, batched), tuple(_axes(batched)), axis_size=n)(*args)
+        return out, _all_batched(out)
+
+    return run(*args)

@@ -1,0 +1,110 @@
+"""Direct solves of x = b + Q x, where Q >= 0 and row s of Q sums to 1 - leak[s].
+
+They follow Grassmann, Taksar and Heyman (1985): each pivot is the sum of what leaves its state, never
+1 - Q[s, s]. Nothing is subtracted, so every entry of the inverse is accurate however slow the chain, where
+LU loses a factor of 1 / leak. The diagonal of Q is not read.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp.numerics.arrays import matmul
+
+Solver = Callable[[Array], Array]
+
+_BLOCK = 32
+_PANELS = 4
+
+
+def _product(a: Array, b: Array) -> Array:
+    """A matrix product. Tiny ones are written out, so that they fuse with the loop around them."""
+    if a.shape[1] > 4:
+        return matmul(a, b)
+    return sum((a[:, k, None] * b[None, k] for k in range(1, a.shape[1])), a[:, :1] * b[:1])
+
+
+def _apply(a: Array, x: Array) -> Array:
+    return _product(a, x[:, None])[:, 0]
+
+
+def inverse(Q: Array, leak: Array) -> Array:
+    """(I - Q)^-1 by Gauss-Jordan elimination, in blocks when Q is large."""
+    n = len(leak)
+    if n == 1:
+        return 1 / leak[:, None]
+    width = 1 if n <= 2 * _BLOCK else _BLOCK
+    padding = -n % width
+    Q, leak = jnp.pad(Q, (0, padding)), jnp.pad(leak, (0, padding), constant_values=1)
+    index = jnp.arange(n + padding)
+
+    def eliminate(block: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        table, leak = state
+        first = block * width
+        inside = (index >= first) & (index < first + width)
+        rows = lax.dynamic_slice_in_dim(table, first, width, axis=0)
+        columns = lax.dynamic_slice_in_dim(table, first, width, axis=1)
+        own_leak = lax.dynamic_slice_in_dim(leak, first, width)
+        onward = jnp.where((index >= first + width)[None], rows, 0).sum(1)
+        pivot = inverse(lax.dynamic_slice_in_dim(rows, first, width, axis=1), own_leak + onward)
+        unit = index[:, None] == first + jnp.arange(width)[None]
+        columns = _product(jnp.where(inside[:, None], unit, columns), pivot)
+        rows = jnp.where(inside[None], unit.T, rows)
+        table = jnp.where(inside[:, None] | inside[None], 0, table) + _product(columns, rows)
+        return table, leak + _apply(columns, own_leak)
+
+    return lax.fori_loop(0, len(index) // width, eliminate, (Q, leak))[0][:n, :n]
+
+
+def dense(Q: Array, leak: Array, panels: int = _PANELS) -> Solver:
+    """Factors a full matrix. Eliminating a large one in panels takes a third of the work of inverting it."""
+    n = len(leak)
+    if panels == 1 or n <= 2 * _BLOCK * _PANELS:
+        whole = inverse(Q, leak)
+        return lambda b: matmul(whole, b)
+    k = n // panels
+    head = inverse(Q[:k, :k], leak[:k] + Q[:k, k:].sum(1))
+    onward, back = matmul(head, Q[:k, k:]), Q[k:, :k]
+    rest = dense(
+        Q[k:, k:] + matmul(back, onward), leak[k:] + matmul(back, matmul(head, leak[:k])), panels - 1
+    )
+
+    def solve(b: Array) -> Array:
+        upper = matmul(head, b[:k])
+        lower = rest(b[k:] + matmul(back, upper))
+        return jnp.concatenate([upper + matmul(onward, lower), lower])
+
+    return solve
+
+
+def banded(below: Array, within: Array, above: Array, leak: Array) -> Solver:
+    """Factors a block tridiagonal matrix, given as three arrays `[n, m, m]` and `leak[n, m]`."""
+
+    def eliminate(
+        previous: tuple[Array, Array], blocks: tuple[Array, ...]
+    ) -> tuple[tuple[Array, Array], Array]:
+        returns, lost = previous
+        below, within, above, leak = blocks
+        leak = leak + _apply(below, lost)
+        pivot = inverse(within + _product(below, returns), leak + above.sum(1))
+        return (_product(pivot, above), _apply(pivot, leak)), pivot
+
+    nothing = jnp.zeros_like(leak[0])
+    pivots = lax.scan(eliminate, (jnp.zeros_like(above[0]), nothing), (below, within, above, leak))[1]
+
+    def down(previous: Array, blocks: tuple[Array, ...]) -> tuple[Array, Array]:
+        pivot, below, b = blocks
+        y = _apply(pivot, b + _apply(below, previous))
+        return y, y
+
+    def up(following: Array, blocks: tuple[Array, ...]) -> tuple[Array, Array]:
+        pivot, above, y = blocks
+        x = y + _apply(pivot, _apply(above, following))
+        return x, x
+
+    def solve(b: Array) -> Array:
+        y = lax.scan(down, nothing, (pivots, below, b.reshape(leak.shape)))[1]
+        return lax.scan(up, nothing, (pivots, above, y), reverse=True)[1].ravel()
+
+    return solve

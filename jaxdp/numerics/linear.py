@@ -1,0 +1,306 @@
+"""Checked solves of (I - gamma P) x = b and its transpose, for a Markov chain P.
+
+Near a discount of 1, a chain that never ends makes x huge and nearly constant, and rounding hides the
+differences that matter. So x is found in two parts, x = centred + gain / (1 - gamma):
+
+    (I - gamma P) centred + gain = b,    E centred = 0,    E gain = gain,
+
+where E averages over the states (over each class, if the system has several) and is zero for a chain that
+ends. This stays well posed at a discount of 1. The transposed problem is (I - gamma P^T) y = b with the
+total mass E y given.
+
+A solve starts with plain sweeps, which finish a well-mixed chain. What is left goes to a direct or a Krylov
+method, whose steps count only if the true residual falls.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp.numerics.arrays import largest, roundoff, select
+from jaxdp.numerics.autodiff import transpose
+from jaxdp.numerics.batching import knowing_batch, where_needed
+from jaxdp.numerics.krylov import bicgstab
+
+Map = Callable[[Array], Array]
+
+# In units of roundoff times the solution's size: the residual aimed for, and the most that rounding explains.
+_AIM = 8
+_ACCEPT = 64
+# Without a direct method, a solve fails if the conditioning that it met allows a larger relative error.
+_WORST_ERROR = 4e-3
+NO_LIMIT = 2**30
+
+
+class System(Protocol):
+    """A pytree that describes a chain and its discount."""
+
+    @property
+    def gamma(self) -> Array: ...
+    @property
+    def leak(self) -> Array: ...
+    @property
+    def closed(self) -> Array: ...
+    @property
+    def patience(self) -> int: ...
+    @property
+    def has_direct(self) -> bool: ...
+    def transition(self, batched: Any = None) -> Map: ...
+    def plain_transition(self, x: Array) -> Array: ...
+    def project(self, x: Array) -> Array: ...
+    def factor(self, leak: Array) -> Map: ...
+    def working_bytes(self, batched: Any) -> int: ...
+
+
+class Result(NamedTuple):
+    x: Array
+    gain: Array
+    residual: Array
+    error: Array
+    """An estimate, not a bound."""
+    steps: Array
+    ok: Array
+
+
+class _Task(NamedTuple):
+    system: System
+    b: Array
+    mass: Array
+    target: Array
+    max_steps: Array
+
+
+def least_leak(dtype: Any) -> float:
+    """The smallest 1 - gamma at which a chain that never ends can be factored to any use."""
+    return 16 * roundoff(dtype)
+
+
+class _Equation:
+    """One direction of the centred system, as operations on a single vector."""
+
+    def __init__(self, task: _Task, transposed: bool, batched: Any = None) -> None:
+        self.system, self.b, self.mass, self.target, self.max_steps = task
+        self.transposed = transposed
+        step = self.system.transition(batched)
+        self.step = transpose(step, self.b) if transposed else step
+
+    def norm(self, x: Array) -> Array:
+        """The norm in which sweeps contract."""
+        return jnp.sum(jnp.abs(x)) if self.transposed else largest(x)
+
+    def centre(self, x: Array) -> Array:
+        return x - self.system.project(x)
+
+    def apply(self, x: Array) -> Array:
+        return self.system.gamma * (x - self.step(x)) + self.system.leak * x
+
+    def residual(self, x: Array) -> Array:
+        return self.centre(self.b - self.apply(x))
+
+    def regauge(self, x: Array) -> Array:
+        """Restores E x. Missing mass goes where the mass is, which keeps zeros and adds little residual."""
+        if not self.transposed:
+            return self.centre(x)
+        weight = self.system.project(jnp.abs(x))
+        share = jnp.where(weight > 0, jnp.abs(x) / weight, 1)
+        return x + share * self.system.project(self.mass - x)
+
+    def source(self, leak: Array) -> Array:
+        """The right side whose plain solution at this leak is the one sought."""
+        if not self.transposed:
+            return self.b
+        shift = self.system.project(leak * self.mass - self.b)
+        noise = _AIM * roundoff(self.b.dtype) * self.system.project(jnp.abs(self.b))
+        return self.b + jnp.where(jnp.abs(shift) > noise, shift, 0)
+
+    def within(self, units: int, x: Array, residual: Array) -> Array:
+        noise = units * roundoff(x.dtype) * (self.norm(x) + self.norm(self.b))
+        return residual <= jnp.maximum(self.target, noise)
+
+    def gain(self, x: Array) -> Array:
+        """Every state gives the gain. Those with least to round weigh most: an absorbing one is exact."""
+        if self.transposed:
+            return jnp.zeros_like(x)
+        weight = 1 / (jnp.abs(self.b) + jnp.abs(x - self.step(x)) + roundoff(x.dtype) ** 2)
+        total = self.system.project(weight)
+        return self.system.project(weight * (self.b - self.apply(x))) / jnp.where(total > 0, total, 1)
+
+
+def _sweep(transposed: bool, batched: Any, task: _Task, x: Array) -> Result:
+    equation = _Equation(task, transposed, batched and batched[0].system)
+    limit = jnp.minimum(task.system.patience, task.max_steps)
+
+    def unfinished(state: Result) -> Array:
+        return ~state.ok & (state.steps < limit) & ~jnp.isnan(state.residual)
+
+    def sweep(state: Result) -> Result:
+        residual = equation.residual(state.x)
+        size = equation.norm(residual)
+        x = equation.regauge(state.x + residual)
+        return state._replace(x=x, residual=size, steps=state.steps + 1, ok=equation.within(_AIM, x, size))
+
+    done = lax.while_loop(unfinished, sweep, _unsolved(x)._replace(ok=task.max_steps == 0))
+    return done._replace(gain=equation.gain(done.x), error=done.steps * done.residual)
+
+
+def _unsolved(x: Array) -> Result:
+    unknown = jnp.array(jnp.inf, x.dtype)
+    return Result(x, jnp.zeros_like(x), unknown, unknown, jnp.int32(0), jnp.array(False))
+
+
+class _Round(NamedTuple):
+    x: Array
+    residual: Array
+    size: Array
+    length: Array
+    steps: Array
+    finished: Array
+
+
+def _escalate(transposed: bool, so_far: Result, task: _Task) -> Result:
+    """Alternates an accelerated step with sweeps, which always contract. Both lengthen while progress is slow."""
+    equation, system = _Equation(task, transposed), task.system
+    n, dtype = len(task.b), task.b.dtype
+    if system.has_direct:
+        leak = jnp.where(system.closed, jnp.maximum(system.leak, least_leak(dtype)), system.leak)
+        factored = system.factor(leak)
+        direct = transpose(factored, task.b) if transposed else factored
+        # Afresh, because the direct solution is accurate in slow modes that a residual cannot resolve.
+        start, residual = jnp.zeros_like(task.b), equation.source(leak)
+        size = jnp.array(jnp.inf, dtype)
+    else:
+        start, residual = so_far.x, equation.residual(so_far.x)
+        size = equation.norm(residual)
+
+    def accelerate(state: _Round, length: Array) -> Array:
+        if system.has_direct:
+            return direct(state.residual)
+        target = jnp.maximum(task.target, roundoff(dtype) * _AIM * state.size)
+        target = jnp.maximum(target, roundoff(dtype) * equation.norm(state.x))
+        return bicgstab(
+            lambda x: equation.centre(equation.apply(x)), state.residual, equation.norm, target, length
+        )
+
+    def one_round(state: _Round) -> _Round:
+        length = jnp.minimum(state.length, task.max_steps - state.steps)
+        x = equation.regauge(state.x + accelerate(state, length))
+        residual = equation.residual(x)
+        size = equation.norm(residual)
+        x, residual, size = select(size < state.size, (x, residual, size), state[:3])
+        lost = ~jnp.isfinite(size)
+        residual = jnp.where(lost, equation.centre(task.b), residual)
+        quick = size < state.size / 4
+        sweeps = jnp.where(quick | equation.within(_ACCEPT, x, size), 0, length)
+
+        def damped_sweep(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+            # Damped, because a periodic chain would otherwise go round for ever at a discount of 1.
+            x = equation.regauge(pair[0] + 0.875 * pair[1])
+            return x, equation.residual(x)
+
+        x, residual = lax.fori_loop(0, sweeps, damped_sweep, (x, residual))
+        size = equation.norm(residual)
+        steps = state.steps + sweeps + (1 if system.has_direct else length)
+        slow = ~(size < state.size / 2)
+        # News crosses the chain in n sweeps, so only a longer round that gains nothing shows a stall.
+        stalled = slow & (equation.within(_ACCEPT, x, size) | (state.length > 2 * n + 1000))
+        solved = equation.within(_ACCEPT // 2 if system.has_direct else _AIM, x, size)
+        finished = solved | stalled | (steps >= task.max_steps) | ~jnp.isfinite(size)
+        return _Round(x, residual, size, jnp.where(quick, 1, 2) * state.length, steps, finished)
+
+    first = _Round(
+        start, residual, size, jnp.int32(8 if system.has_direct else 64), so_far.steps, jnp.array(False)
+    )
+    last = lax.while_loop(lambda state: ~state.finished, one_round, first)
+    ok = equation.within(_ACCEPT, last.x, last.size)
+    norm = equation.norm(last.x)
+    error = _AIM * roundoff(dtype) * norm
+    if not system.has_direct:
+        amplification = equation.norm(last.x - start) / first.size
+        error = amplification * (last.size + roundoff(dtype) * norm)
+        ok &= (error <= _WORST_ERROR * norm) | (last.size <= task.target)
+    return Result(last.x, equation.gain(last.x), last.size, error, last.steps, ok)
+
+
+@partial(jax.jit, static_argnames="transposed")
+def solve(
+    system: System,
+    b: Array,
+    mass: Array | None = None,
+    *,
+    transposed: bool = False,
+    target: Array | float = 0.0,
+    max_steps: Array | int = NO_LIMIT,
+    init: Array | None = None,
+) -> Result:
+    """Solves the system of the module's docstring. Not differentiable: see `inverse`.
+
+    Args:
+        system: The chain.
+        b: The right side.
+        mass: For a transposed solve, a vector with the same averages as the solution.
+        transposed: Which of the two problems to solve.
+        target: A residual that is small enough. The default goes as far as rounding allows.
+        max_steps: The most sweeps and accelerated steps to take.
+        init: Where the sweeps start.
+    """
+    mass = jnp.where(system.closed, jnp.zeros_like(b) if mass is None else mass, 0)
+    size = jnp.maximum(largest(b), largest(mass) * jnp.maximum(system.leak, roundoff(b.dtype)))
+    work = (size > 0) & jnp.isfinite(size) & (max_steps > 0)
+    scale = jnp.where(work, size, 1)
+    task = _Task(
+        system,
+        b / scale,
+        mass / scale,
+        jnp.asarray(target / scale, b.dtype),
+        jnp.where(work, max_steps, 0).astype(jnp.int32),
+    )
+    x = jnp.zeros_like(b)
+    if transposed:
+        # Starting with each source's mass in place keeps classes that never meet at their right totals.
+        local = system.closed & (system.leak > 0)
+        x = jnp.where(local, task.mass, system.project(task.mass))
+    if init is not None:
+        x = jnp.where(jnp.isfinite(init).all(), init / scale, x)
+    result = knowing_batch(partial(_sweep, transposed), task, x) if system.patience else _unsolved(x)
+    needed = ~result.ok & (result.steps < task.max_steps)
+    result = where_needed(
+        partial(_escalate, transposed),
+        needed,
+        result,
+        task,
+        lambda batched: system.working_bytes(batched.system),
+    )
+    x, gain, residual, error = (jnp.where(work, scale * part, 0 * size) for part in result[:4])
+    return Result(x, gain, residual, error, result.steps, jnp.where(work, result.ok, size == 0))
+
+
+def inverse(
+    system: System, b: Array, mass: Array | None = None, *, transposed: bool = False, active: Array
+) -> tuple[Array, Array]:
+    """`solve` as a differentiable linear map, for derivative rules. Returns x and the gain, or NaN.
+
+    Where `active` is false nothing is solved: the result is zero, or NaN if the right side holds one.
+    """
+    frozen = lax.stop_gradient(system)
+    step = jax.linearize(system.plain_transition, jnp.zeros(b.shape, b.dtype))[1]
+    if transposed:
+        step = transpose(step, jnp.zeros(b.shape, b.dtype))
+
+    def matvec(pair: Array) -> Array:
+        x, gain = pair
+        return jnp.stack([x - system.gamma * step(x) + frozen.project(gain), gain + frozen.project(x - gain)])
+
+    def checked(transposed: bool, _: Any, pair: Array) -> Array:
+        mass = pair[1] if transposed else None
+        result = solve(frozen, pair[0], mass, transposed=transposed, max_steps=active * NO_LIMIT)
+        return jnp.where(result.ok | ~active, jnp.stack([result.x, result.gain]), jnp.nan)
+
+    right = jnp.stack([b, jnp.zeros_like(b) if mass is None else mass])
+    x, gain = lax.custom_linear_solve(
+        matvec, right, partial(checked, transposed), partial(checked, not transposed)
+    )
+    return x, gain

@@ -1,0 +1,1 @@
+"""The solvers. Each criterion is a thin file over one engine: sweeps, then Newton steps, then derivatives."""

@@ -1,0 +1,150 @@
+"""Finite horizons, by backward induction."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxdp.models import checks, inputs
+from jaxdp.models.base import Model
+from jaxdp.models.inputs import Discount
+from jaxdp.models.prepared import prepare
+from jaxdp.numerics.arrays import is_float, is_traced, largest, roundoff, two_sum
+from jaxdp.numerics.autodiff import finite, nan_unless, overwrite
+from jaxdp.numerics.memory import require_memory
+from jaxdp.numerics.sharding import compiled
+from jaxdp.solvers.failure import raise_if_failed
+from jaxdp.solvers.rules import Best, Soft
+from jaxdp.solvers.soft import soft_rule
+from jaxdp.solvers.solution import Solution, Status
+from jaxdp.solvers.sweeps import backup_rounding
+
+
+def backward_induction(
+    mdp: Model,
+    gamma: ArrayLike = 1.0,
+    *,
+    horizon: int,
+    rewards: ArrayLike | None = None,
+    final_value: ArrayLike | None = None,
+    temperature: ArrayLike | None = None,
+) -> Solution:
+    """The optimum over T steps: v[t](s) = max_a rewards[t](s, a) + gamma * E[v[t + 1](s')].
+
+    Args:
+        mdp: Any kind of model.
+        gamma: The discount, in [0, 1].
+        horizon: T, the number of decisions.
+        rewards: `[T, S, A]`, in place of the model's. Its unavailable actions stay so, and `-inf` adds more.
+        final_value: `[S]`, what each state is worth at the end. The default is 0, as it always is if terminal.
+        temperature: If given, the maximum is soft, as in `solve_soft`.
+
+    Returns:
+        A `Solution` with `value[T + 1, S]`, `advantage[T, S, A]` and `policy[T, S]`. If soft, `policy` and
+        `log_policy` are `[T, S, A]`. The bound is on the rounding of all the values.
+
+    Example:
+        >>> jaxdp.backward_induction(jaxdp.problems.forest(), 0.9, horizon=2).policy
+        Array([[0, 0, 0],
+               [0, 1, 0]], dtype=int32)
+    """
+    checks.require_model(mdp)
+    T, S, A = inputs.count("horizon", horizon, least=0), mdp.n_states, mdp.n_actions
+    # Under `jit` the tables over actions are dropped if nothing reads them.
+    size = T * S * (2 if is_traced(mdp, gamma, rewards, final_value) else A + 2) * mdp.dtype.itemsize
+    require_memory(size, f"A solution for {T:,} steps of {S:,} states", "Use solve for a long horizon.")
+    if rewards is not None:
+        rewards = inputs.as_array("rewards", rewards)
+        inputs.require_shape("rewards", rewards, (T, S, A), "[T, S, A]")
+    if final_value is not None:
+        final_value = inputs.values("final_value", final_value, S)
+    rule = Best() if temperature is None else soft_rule(temperature)
+    solution, faults = _induct(mdp, mdp._checked, rule, Discount.of(gamma), rewards, final_value, horizon=T)
+    if not is_traced(faults):
+        step, state = faults.tolist()
+        if step == T:
+            raise ValueError(
+                f"final_value[{state}] is not finite. To rule a state out, give it a large cost."
+            )
+        if step >= 0 and rewards is not None:
+            raise ValueError(
+                f"rewards[{step}, {state}] holds NaN or +inf, or leaves the state no available action."
+            )
+    raise_if_failed(solution, mdp)
+    return solution
+
+
+@compiled("horizon")
+def _induct(
+    model: Model,
+    checked: Any,
+    rule: Best | Soft,
+    discount: Discount,
+    rewards: Array | None,
+    final_value: Array | None,
+    *,
+    horizon: int,
+) -> tuple[Solution, Array]:
+    prepared = prepare(model, checked)
+    dtype, terminal = prepared.R.dtype, prepared.terminal
+    u = roundoff(dtype)
+    (gamma, leak), valid = discount.cast(dtype)
+    rule, allowed = rule.bind(prepared)
+    final = jnp.where(
+        terminal, 0, jnp.zeros(model.n_states, dtype) if final_value is None else final_value.astype(dtype)
+    )
+    if rewards is not None:
+        prepared = prepared._replace(reward_error=None)
+
+    def centre(v: Array) -> Array:
+        """What to move into the offset. With terminal states there is none, since they must stay at 0."""
+        return jnp.where(terminal.any(), 0, lax.stop_gradient(v.max() / 2 + v.min() / 2))
+
+    @jax.checkpoint
+    def step(carry: tuple[Array, ...], R: Array | None) -> tuple[tuple[Array, ...], tuple]:
+        centred, offset, offset_low, bound = carry
+        R = (
+            prepared.R
+            if R is None
+            else jnp.where(prepared.live, R.astype(dtype), jnp.where(terminal[:, None], 0, -jnp.inf))
+        )
+        bad = ~(R < jnp.inf).all(1) | (R == -jnp.inf).all(1)
+        q = overwrite(R, bad[:, None], 0.0) + gamma * prepared.mean(centred)
+        policy = rule.policy(q)
+        value = rule.earned(q, policy)
+        rounding = backup_rounding(*lax.stop_gradient((prepared, rule, centred, q, value)))
+        shift = centre(value)
+        # The offset is a long sum, so it is compensated, and discounted by way of 1 - gamma.
+        added = shift - leak * offset + gamma * offset_low
+        rounding += 3 * u * lax.stop_gradient(jnp.abs(shift) + leak * jnp.abs(offset))
+        total = offset + added
+        low = lax.stop_gradient(two_sum(offset, added)[1])
+        bound = lax.stop_gradient(gamma) * bound + rounding
+        log_policy = rule.log_policy(q) if isinstance(rule, Soft) else None
+        outputs = (value - shift + total, policy, q - value[:, None], log_policy, bound, bad)
+        return (value - shift, total, low, bound), outputs
+
+    offset, zero = centre(finite(final)), jnp.zeros((), dtype)
+    start = (finite(final) - offset, offset, zero, 2 * u * largest(lax.stop_gradient(finite(final))))
+    value, policy, advantage, log_policy, bounds, bad = lax.scan(step, start, rewards, horizon, reverse=True)[
+        1
+    ]
+    value = jnp.concatenate([value, final[None]])
+    bad = jnp.concatenate([bad, ~jnp.isfinite(final)[None]])
+    valid &= allowed & prepared.valid() & ~bad.any()
+    bound = bounds.max(initial=0) + 4 * u * largest(lax.stop_gradient(value))
+    status = jnp.where(
+        valid, jnp.where(jnp.isfinite(bound), Status.CONVERGED, Status.PRECISION), Status.INVALID
+    )
+    ok = status == Status.CONVERGED
+    policy = policy if is_float(policy) else jnp.where(ok, policy, -1)
+    solution = Solution(
+        value, policy, advantage, None, jnp.int32(horizon), status.astype(jnp.int32), None, log_policy
+    )  # type: ignore[arg-type]
+    solution = jax.tree.map(lambda x: nan_unless(ok, x) if is_float(x) else x, solution)
+    first_bad = jnp.argmax(bad.any(1))
+    faults = jnp.where(bad.any(), jnp.stack([first_bad, jnp.argmax(bad[first_bad])]), -1)
+    return dataclasses.replace(solution, error_bound=jnp.where(ok, bound, jnp.inf)), faults

@@ -1,0 +1,64 @@
+"""The record of a running solve: its count of iterations, its history and its progress bar."""
+
+import dataclasses
+import threading
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.solvers.solution import History
+
+_bars: list[Any] = []
+_lock = threading.Lock()
+
+
+def _show(iterations: Any, bound: Any, shown: Any, last: Any) -> None:
+    from tqdm.auto import tqdm  # Only a solve with a bar pays for the import.
+
+    if not shown:
+        return
+    with _lock:
+        if not _bars:
+            _bars.append(tqdm(desc="jaxdp", unit=" iterations"))
+        _bars[0].set_postfix_str(f"error bound {float(bound):.2e}", refresh=False)
+        _bars[0].update(int(iterations) - _bars[0].n)
+        if last:
+            _bars.pop().close()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Log:
+    iterations: Array
+    history: History | None
+    progress: bool = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def empty(cls, length: int, like: Array, progress: bool) -> "Log":
+        blank = History(
+            jnp.full((length, len(like)), jnp.nan, like.dtype), jnp.full(length, jnp.nan, like.dtype)
+        )
+        return cls(jnp.int32(0), blank if length else None, progress)
+
+    def record(
+        self,
+        value: Array,
+        bound: Array,
+        *,
+        new: Array | bool = True,
+        keep: Array | bool = True,
+        last: bool = False,
+    ) -> "Log":
+        """Notes a new iteration, or else revises the latest. Does nothing unless `keep`."""
+        iterations = self.iterations + (new & keep)
+        history = self.history
+        if history:
+            row = jnp.where(keep & (iterations > 0), iterations - 1, len(history.value))
+            history = History(
+                *(old.at[row].set(x, mode="drop") for old, x in zip(history, (value, bound), strict=True))
+            )
+        if self.progress:
+            jax.debug.callback(_show, iterations, bound, keep, last)
+        return Log(iterations, history, self.progress)

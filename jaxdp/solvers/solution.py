@@ -1,0 +1,107 @@
+"""What a solver returns, and how it fails."""
+
+import dataclasses
+import enum
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float, Int
+
+from jaxdp.numerics.arrays import is_traced
+
+
+class Status(enum.IntEnum):
+    """How a solve ended. Compare with `solution.status`, which is an integer array."""
+
+    CONVERGED = 0
+    MAX_ITER = 1
+    """`max_iter` ran out first."""
+    PRECISION = 2
+    """Rounding keeps the bound above what was asked."""
+    UNBOUNDED = 3
+    """Some value is infinite or undefined."""
+    INVALID = 4
+    """Traced input was bad."""
+
+
+class History(NamedTuple):
+    """The first n iterations. Rows after the last iteration are NaN."""
+
+    value: Float[Array, "n S"]
+    error_bound: Float[Array, " n"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Solution:
+    """A solver's answer. Under `vmap` every field gains a leading axis.
+
+    Attributes:
+        value: `[S]`. From `solve_average` it is the bias; from `backward_induction` it is `[T + 1, S]`.
+        policy: Integer actions `[S]`, or probabilities `[S, A]`.
+        advantage: `q - value`, computed so that it is accurate where that subtraction is not.
+        error_bound: `max|value - exact|` is at most this, rounding included, and the policy loses at most
+            twice this. From `solve_average` it bounds the gain.
+        iterations: Rounds of the outer loop.
+        status: A `Status`, as an integer.
+        history: What `history=n` recorded, or None.
+        log_policy: From soft solvers, or None.
+        gain: From `solve_average`, or None.
+    """
+
+    value: Float[Array, "... S"]
+    policy: Array
+    advantage: Float[Array, "... S A"]
+    error_bound: Float[Array, "..."]
+    iterations: Int[Array, "..."]
+    status: Int[Array, "..."]
+    history: History | None = None
+    log_policy: Float[Array, "... S A"] | None = None
+    gain: Float[Array, "... S"] | None = None
+
+    @property
+    def q(self) -> Float[Array, "... S A"]:
+        """Action values: -inf where unavailable, and 0 in terminal states."""
+        timed = self.value.shape != self.advantage.shape[:-1]
+        return (self.value[..., :-1, :] if timed else self.value)[..., None] + self.advantage
+
+    @property
+    def converged(self) -> Bool[Array, "..."]:
+        """Whether the status is `CONVERGED`."""
+        return self.status == Status.CONVERGED.value
+
+    @property
+    def bias(self) -> Float[Array, "... S"] | None:
+        """From `solve_average`, the relative values, with 0 at state 0. Otherwise None."""
+        return None if self.gain is None else self.value
+
+    def __repr__(self) -> str:
+        if is_traced(self) or not isinstance(self.status, Array | np.ndarray):
+            return f"Solution(value {getattr(self.value, 'shape', self.value)})"
+        status, bound = np.asarray(self.status), np.asarray(self.error_bound)
+        if status.ndim:
+            done = status == Status.CONVERGED
+            worst = f", error_bound <= {bound[done].max():.1e}" if done.any() else ""
+            return f"Solution(batch {status.shape}, {done.sum()} of {status.size} converged{worst})"
+        name, numbers = (
+            ("value", np.asarray(self.value)) if self.gain is None else ("gain", np.asarray(self.gain))
+        )
+        extent = " to ".join(dict.fromkeys(f"{x:.6g}" for x in (numbers.min(), numbers.max())))
+        return (
+            f"Solution({Status(int(status)).name}, {name} {extent}, error_bound {bound:.1e}, "
+            f"iterations {self.iterations})"
+        )
+
+
+class SolveError(RuntimeError):
+    """A solve failed outside any transform.
+
+    Attributes:
+        solution: The last iterate, with its status and its true bound. None from functions with no status.
+    """
+
+    def __init__(self, message: str, solution: Solution | None = None) -> None:
+        super().__init__(message)
+        self.solution = solution

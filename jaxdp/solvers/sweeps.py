@@ -1,0 +1,258 @@
+"""The fast phase: backups of centred values, with cheap sweeps in between, stopped by span bounds.
+
+If one backup changes every value by between `low` and `high`, the solution lies between the backed-up values
+plus gamma / (1 - gamma) times each (MacQueen, 1966; Porteus, 1971). The midpoint is returned. The span shrinks
+as fast as the chain mixes, whatever the discount.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp.models.chain import follow, sweep_budget
+from jaxdp.models.policy import Policy
+from jaxdp.models.prepared import Prepared
+from jaxdp.numerics.arrays import is_float, largest, roundoff
+from jaxdp.numerics.batching import knowing_batch
+from jaxdp.solvers.log import Log
+from jaxdp.solvers.problem import Estimate, Limits, Method, Problem
+from jaxdp.solvers.rules import Given, Rule, Soft
+
+# Value iteration that has not finished by now never will in good time, so Newton steps take over.
+_MOST_BACKUPS = 100_000
+# For the average reward, part of each step is held back, or a periodic chain would oscillate for ever.
+_DAMPING = 0.875
+
+
+class _Backup(NamedTuple):
+    """One backup of `centred`, and what it shows."""
+
+    centred: Array
+    q: Array
+    value: Array
+    middle: Array
+    span: Array
+    size: Array
+    """The scale of the numbers that were rounded."""
+    rounding: Array
+
+
+class _State(NamedTuple):
+    backup: _Backup
+    policy: Policy
+    """The policy that the last sweeps followed."""
+    work: Array
+    least_span: Array
+    since_least: Array
+    log: Log
+
+
+def _span(x: Array) -> Array:
+    return x.max() - x.min()
+
+
+def _centre(x: Array, closed: Array) -> Array:
+    return x - jnp.where(closed, x.max() / 2 + x.min() / 2, 0)
+
+
+def backup_rounding(prepared: Prepared, rule: Rule, centred: Array, q: Array, value: Array) -> Array:
+    """A bound on the rounding in one backup from `centred`, through `q`, to `value`."""
+    u = roundoff(q.dtype)
+    rounding = rule.rounding(q, value) + 3 * u * jnp.abs(value)
+    if prepared.reward_error is not None:
+        rounding += rule.value(q + 2 * prepared.reward_error) - value
+    # Both the product and the row's sum are rounded.
+    return rounding.max() + (2 * prepared.model._product_terms + 5) * u * largest(centred)
+
+
+def _assess(problem: Problem, centred: Array, q: Array) -> _Backup:
+    value = problem.rule.value(q)
+    residual = value - centred
+    low, high = residual.min(), residual.max()
+    rounding = backup_rounding(problem.prepared, problem.rule, centred, q, value)
+    return _Backup(
+        centred, q, value, low / 2 + high / 2, high - low, largest(centred) + largest(value), rounding
+    )
+
+
+def _gain(problem: Problem, backup: _Backup) -> Array:
+    return jnp.where(problem.episodic, 0, problem.gamma * backup.middle)
+
+
+def _answer(problem: Problem, backup: _Backup) -> tuple[Array, Array]:
+    answer = problem.answer(backup.value, _gain(problem, backup))
+    bound = problem.horizon * (problem.gamma * backup.span / 2 + backup.rounding)
+    return answer, jnp.where(problem.episodic, jnp.inf, bound + 4 * roundoff(answer.dtype) * largest(answer))
+
+
+def _needed_span(problem: Problem, limits: Limits, backup: _Backup) -> Array:
+    """The span at which to stop: what the tolerance needs, or else what rounding leaves."""
+    floor = 4 * roundoff(backup.size.dtype) * backup.size
+    if limits.tol is None:
+        return floor
+    return jnp.maximum(floor, 2 * (limits.tol / problem.horizon - 3 * backup.rounding))
+
+
+def _sweeper(
+    problem: Problem, backup: _Backup, policy: Policy, scale: Array, method: Method, shared: bool
+) -> tuple[Callable[[Array], Array], Array]:
+    """A sweep of the correction to `backup.centred`, in units of `scale`, and the correction to start from.
+
+    A correction needs few digits, so it is swept in float32 where that halves the memory traffic. The bound
+    comes from the next full backup, and does not depend on it.
+    """
+    prepared = problem.prepared
+    # A batch that shares its model does better with one matrix product than with a copy of rows for each member.
+    gathered = not shared and prepared.model._follow_pays(not is_float(policy))
+    model = follow(prepared, policy, prepared.terminal) if gathered else prepared.model
+    model = (model._in_float32() if method is Method.AUTO else None) or model
+    dtype = model.dtype
+    shift = backup.centred + jnp.where(problem.closed, backup.middle, 0)
+    residual, gamma = ((backup.value - shift) / scale).astype(dtype), problem.gamma.astype(dtype)
+    if gathered:
+        return lambda d: residual + gamma * model._expect(d)[:, 0], residual
+    rule = problem.rule if method is Method.AUTO else Given(policy)
+    advantage = ((backup.q - shift[:, None]) / scale).astype(dtype)
+    combine = rule.correction(advantage, residual, policy.astype(dtype) if is_float(policy) else policy)
+    weight = prepared.normalise(problem.gamma).astype(dtype)
+    return lambda d: combine(jnp.where(weight > 0, weight * model._expect(d), 0)), residual
+
+
+def _correct(
+    problem: Problem, limits: Limits, method: Method, shared: bool, state: _State
+) -> tuple[Array, Policy, Array]:
+    """Sweeps from the last backup. Returns the new values, the policy followed and the number of sweeps."""
+    backup = state.backup
+    policy = problem.rule.policy(backup.q)
+    scale = jnp.maximum(backup.span, jnp.where(problem.closed, 0, jnp.abs(backup.middle)))
+    scale = jnp.where(scale > 0, scale, 1)
+    sweep, start = _sweeper(problem, backup, policy, scale, method, shared)
+
+    def step(_: Any, d: Array) -> Array:
+        # The correction may drift by a constant, which changes no difference and is taken off at the end.
+        return d + _DAMPING * (sweep(d) - d) if problem.average else sweep(d)
+
+    if method is Method.SWEEPS:
+        count = limits.sweeps - 1  # type: ignore[operator]
+        return backup.centred + scale * lax.fori_loop(0, count, step, start), policy, count
+
+    # While the policy is still changing, evaluating it closely is wasted.
+    changed = (
+        jnp.abs(policy - state.policy).sum(1).mean() if is_float(policy) else (policy != state.policy).mean()
+    )
+    changed = jnp.where(state.work == 0, 0, changed)
+    enough = jnp.maximum(_needed_span(problem, limits, backup) / scale / 4, changed**2).astype(start.dtype)
+    most = jnp.where(
+        (changed > 0) | (state.work == 0), 8 * (backup.q.shape[1] + 1), sweep_budget(problem.prepared.model)
+    )
+    # A test costs as much as a sweep of short rows.
+    stride = 4 if problem.prepared.model._terms <= 16 else 1
+
+    def unfinished(inner: tuple[Array, Array, Array]) -> Array:
+        return inner[1] & (inner[2] < most)
+
+    def some_sweeps(inner: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        d, _, count = inner
+        new = lax.fori_loop(0, stride, step, d)
+        return (
+            new,
+            _span(new - d) > jnp.maximum(enough, 16 * roundoff(d.dtype) * largest(new)),
+            count + stride,
+        )
+
+    d, _, count = lax.while_loop(unfinished, some_sweeps, (start, jnp.array(True), jnp.int32(0)))
+    return backup.centred + scale * d.astype(scale.dtype), policy, count
+
+
+def _run(
+    method: Method,
+    batched: Any,
+    problem: Problem,
+    limits: Limits,
+    init: Array | None,
+    log: Log,
+    active: Array,
+) -> tuple[Estimate, Array]:
+    prepared, rule = problem.prepared, problem.rule
+    S, A = prepared.R.shape
+    shared = batched is not None and prepared.model._shared_by(batched[0].prepared.model)
+
+    def back_up(centred: Array) -> _Backup:
+        return _assess(problem, centred, prepared.action_values(centred, problem.gamma))
+
+    if init is not None:
+        first = back_up(_centre(init, problem.closed))
+    elif shared and method is Method.AUTO:
+        # The second backup is often the same for the whole batch, and then is done only once.
+        first = back_up(_centre(rule.value(prepared.R), ~prepared.terminal.any()))
+    else:
+        first = _assess(problem, jnp.zeros(S, prepared.R.dtype), prepared.R)
+
+    budget = sweep_budget(prepared.model) if method is Method.AUTO else _MOST_BACKUPS
+    # Soft policies change at every round, so sweeps of them soon lose to Newton steps.
+    most_rounds = jnp.minimum(limits.max_iter, 5) if isinstance(rule, Soft) else limits.max_iter
+
+    def finished(state: _State) -> Array:
+        backup = state.backup
+        done = backup.span <= 4 * roundoff(backup.size.dtype) * backup.size
+        if limits.tol is not None:
+            done |= _answer(problem, backup)[1] <= limits.tol
+        patience = jnp.where(backup.span > 4 * backup.rounding, S + 16, 1 if method is Method.AUTO else 8)
+        return done | (state.since_least >= patience) | ~jnp.isfinite(backup.span)
+
+    def unfinished(state: _State) -> Array:
+        return active & ~finished(state) & (state.work < budget) & (state.log.iterations < most_rounds)
+
+    def one_round(state: _State) -> _State:
+        if method is Method.BACKUPS:
+            values, policy, count = state.backup.value, state.policy, jnp.int32(0)
+        else:
+            values, policy, count = _correct(problem, limits, method, shared, state)
+        backup = back_up(_centre(values, problem.closed))
+        since_least = jnp.where(backup.span < state.least_span, 0, state.since_least + 1)
+        work = state.work + (count + A if method is Method.AUTO else count + 1)
+        log = state.log.record(*_answer(problem, backup))
+        return _State(backup, policy, work, jnp.minimum(backup.span, state.least_span), since_least, log)
+
+    state = _State(first, rule.policy(first.q), jnp.int32(0), first.span, jnp.int32(0), log)
+    if method is not Method.NEWTON:
+        state = lax.while_loop(
+            unfinished, one_round, state._replace(log=log.record(*_answer(problem, first)))
+        )
+
+    backup = state.backup
+    answer, bound = _answer(problem, backup)
+    policy = rule.policy(backup.q)
+    cut_short = ~finished(state) & (state.log.iterations >= limits.max_iter)
+    advantage = backup.q - backup.value[:, None]
+    estimate = Estimate(
+        backup.value, _gain(problem, backup), advantage, policy, bound, state.log, cut_short, jnp.array(False)
+    )
+    good = (
+        bound <= limits.tol
+        if limits.tol is not None
+        else _at_full_accuracy(problem, backup, estimate, answer)
+    )
+    return estimate._replace(cut_short=cut_short & ~good), good & (method is not Method.NEWTON)
+
+
+def _at_full_accuracy(problem: Problem, backup: _Backup, estimate: Estimate, answer: Array) -> Array:
+    """Whether Newton steps could add little. This goes by the likely error, since the bound is pessimistic."""
+    u, size = roundoff(answer.dtype), largest(answer)
+    likely = problem.horizon * (problem.gamma * backup.span / 2 + u * backup.size)
+    # Where rewards cancel, their own rounding sets the error.
+    inherent = jnp.minimum(32 * u * problem.horizon * problem.reward_scale(estimate.policy), 1024 * u * size)
+    allowed = jnp.maximum(32 * u * size, jnp.where(problem.closed, inherent, 0))
+    if not problem.prepared.model._fits_matrix:  # The last digits of float64 would cost several whole solves.
+        allowed = jnp.maximum(allowed, 1e-12 * size)
+    return (likely <= allowed) & (estimate.bound <= 1e-3 * size)
+
+
+def iterate(
+    problem: Problem, limits: Limits, method: Method, init: Array | None, log: Log, active: Array
+) -> tuple[Estimate, Array]:
+    """Runs backups while they pay. Returns the estimate, and whether it is good enough to stop at."""
+    return knowing_batch(partial(_run, method), problem, limits, init, log, active)
