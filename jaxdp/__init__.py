@@ -1,5 +1,6 @@
 """Exact dynamic programming for finite MDPs in JAX, with a bound on every answer."""
 
+from jaxdp import plot, problems
 from jaxdp.analysis.simulation import Trajectory, simulate
 from jaxdp.analysis.visits import occupancy, stationary_distribution
 from jaxdp.bellman import (
@@ -11,6 +12,13 @@ from jaxdp.bellman import (
     under_policy,
     uniform_policy,
 )
+from jaxdp.convert.dynamics import from_dynamics
+from jaxdp.convert.gymnasium import from_gymnasium
+from jaxdp.convert.kinds import to_dense, to_sparse
+from jaxdp.convert.matrices import from_scipy
+from jaxdp.convert.quantecon import from_quantecon
+from jaxdp.convert.toolbox import from_toolbox
+from jaxdp.convert.transitions import from_transitions
 from jaxdp.models.base import Model
 from jaxdp.models.dense import MDP
 from jaxdp.models.event import EventMDP
@@ -22,3 +30,44 @@ from jaxdp.solvers.discounted import evaluate, policy_iteration, solve, value_it
 from jaxdp.solvers.horizon import backward_induction
 from jaxdp.solvers.soft import solve_soft
 from jaxdp.solvers.solution import History, Solution, SolveError, Status
+
+__all__ = [
+    "MDP",
+    "EventMDP",
+    "History",
+    "Model",
+    "OperatorMDP",
+    "Solution",
+    "SolveError",
+    "SparseMDP",
+    "Status",
+    "Trajectory",
+    "action_values",
+    "backward_induction",
+    "bellman_expectation",
+    "bellman_optimality",
+    "error_bound",
+    "evaluate",
+    "from_dynamics",
+    "from_gymnasium",
+    "from_quantecon",
+    "from_scipy",
+    "from_toolbox",
+    "from_transitions",
+    "greedy",
+    "occupancy",
+    "plot",
+    "policy_iteration",
+    "problems",
+    "simulate",
+    "solve",
+    "solve_average",
+    "solve_soft",
+    "state_values",
+    "stationary_distribution",
+    "to_dense",
+    "to_sparse",
+    "under_policy",
+    "uniform_policy",
+    "value_iteration",
+]

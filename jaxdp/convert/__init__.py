@@ -1,0 +1,1 @@
+"""Models from other libraries' formats, and from other kinds of model."""

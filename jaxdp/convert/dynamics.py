@@ -1,0 +1,60 @@
+"""Models from the four-argument dynamics p(s', r | s, a)."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxdp.convert.merging import merge
+from jaxdp.models import inputs
+from jaxdp.models.dense import MDP
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced
+
+
+def from_dynamics(
+    p: ArrayLike | list,
+    rewards: ArrayLike | list,
+    *,
+    mask: ArrayLike | list | None = None,
+    terminal: ArrayLike | list | None = None,
+    start: ArrayLike | list | None = None,
+) -> MDP:
+    """A dense model from Sutton and Barto's table p(s', r | s, a). It works under any transform.
+
+    P[s, a, s'] = sum_r p(s', r | s, a), and the reward of each successor is the mean of r given s'.
+
+    Args:
+        p: `[S, N, S, A]`, indexed `p[s', r, s, a]`. Each `p[:, :, s, a]` sums to 1.
+        rewards: `[N]`, the reward for each index `r`.
+        mask: As for `MDP`.
+        terminal: As for `MDP`.
+        start: As for `MDP`.
+
+    Example:
+        >>> p = jnp.array([0.25, 0.75]).reshape(1, 2, 1, 1)
+        >>> jaxdp.from_dynamics(p, [0, 4]).R
+        Array([[3.]], dtype=float32)
+    """
+    with eagerly_if_concrete(p, rewards, mask, terminal, start):
+        dtype = inputs.float_dtype(p, rewards)
+        table, paid = inputs.as_array("p", p), inputs.as_array("rewards", rewards)
+        if table.ndim != 4 or table.shape[0] != table.shape[2]:
+            raise ValueError(
+                f"p must have shape [S, N, S, A], indexed p[s', r, s, a], but has shape {table.shape}. "
+                "Reorder its axes with jnp.transpose, or for P[s, a, s'] use jaxdp.MDP."
+            )
+        S, N, _, A = table.shape
+        inputs.require_shape("rewards", paid, (N,), "[N]")
+        rows = inputs.probabilities(table.transpose(2, 3, 0, 1).reshape(S, A, S * N), dtype)
+        P, R = _tables(rows.reshape(S, A, S, N), inputs.cast(paid, dtype))
+        if not is_traced(table, P):
+            # A message about the negative entry says more than one about the NaN that stands for it.
+            least = np.asarray(rows).reshape(S, A, S, N).min(-1, initial=0)
+            P = jnp.where(least < 0, least, P) if (least < 0).any() else P
+        return MDP(P, R, mask=mask, terminal=terminal, start=start)
+
+
+@jax.jit
+def _tables(prob: Array, rewards: Array) -> tuple[Array, Array]:
+    return merge(lambda term: jax.tree.map(lambda x: x.sum(-1), term(prob, rewards[None, None, None])))

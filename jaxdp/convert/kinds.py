@@ -1,0 +1,222 @@
+"""One kind of model from another."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxdp.convert import merging
+from jaxdp.models import checks
+from jaxdp.models.base import Model, Outcomes
+from jaxdp.models.dense import MDP
+from jaxdp.models.event import EventMDP
+from jaxdp.models.ragged import RaggedMDP, from_entries
+from jaxdp.models.sparse import SparseMDP
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, roundoff
+from jaxdp.numerics.autodiff import overwrite
+from jaxdp.numerics.memory import require_memory
+
+# How many transitions to compute at a time.
+_BLOCK_ENTRIES = 2**22
+# The host memory that one transition takes while `from_entries` sorts and pads it.
+_ENTRY_BYTES = 64
+
+
+def to_dense(mdp: Model) -> MDP:
+    """The same model as an `MDP`. It works under any transform.
+
+    `mask`, `terminal` and `start` are kept. Rewards that depend on the outcome become `R[s, a, s']`, the mean
+    over the outcomes that lead to `s'`.
+
+    Raises:
+        ValueError: If the table cannot fit in memory. The message gives its size.
+
+    Example:
+        >>> swap = jaxdp.SparseMDP([[[1]], [[0]]], [[[1.0]], [[1.0]]], [[0], [1]])
+        >>> jaxdp.to_dense(swap).P[:, 0]
+        Array([[0., 1.],
+               [1., 0.]], dtype=float32)
+    """
+    checks.require_model(mdp)
+    if isinstance(mdp, MDP):
+        return mdp
+    S, A = mdp.n_states, mdp.n_actions
+    require_memory(
+        S * A * S * mdp.dtype.itemsize * (merging.WORKING_COPIES if mdp._reward_by_outcome else 1),
+        f"A dense table of {S:,} x {A:,} x {S:,} transitions",
+        "Every solver takes the model as it is.",
+    )
+    with eagerly_if_concrete(mdp):
+        return MDP(*_dense_tables(mdp), **_keywords(mdp))
+
+
+def to_sparse(mdp: Model) -> SparseMDP | RaggedMDP:
+    """The same model as stored lists of successors.
+
+    `mask`, `terminal`, `start` and rewards by outcome are kept, and the rows that they make ignored are left
+    empty. An `EventMDP` gets one successor for each event, under any transform. An `MDP` keeps its nonzeros,
+    or all S columns if it is traced. An `OperatorMDP` is applied to each of the S unit vectors, a block at a
+    time, which costs S backups; under a transform it can have at most 256 states.
+
+    Returns:
+        A `SparseMDP`, or a model that stores rows of like length together if padding would waste memory.
+
+    Raises:
+        ValueError: If the lists cannot fit in memory. The message gives their size.
+
+    Example:
+        >>> jaxdp.to_sparse(jaxdp.MDP([[[0, 1]], [[1, 0]]], [[0], [1]])).next_state.ravel()
+        Array([1, 0], dtype=int32)
+    """
+    checks.require_model(mdp)
+    if isinstance(mdp, SparseMDP | RaggedMDP):
+        return mdp
+    S, A = mdp.n_states, mdp.n_actions
+    with eagerly_if_concrete(mdp):
+        if isinstance(mdp, EventMDP):
+            _require_room(mdp, S * A * mdp.n_events, 4 + 2 * mdp.dtype.itemsize)
+            return _from_lists(mdp, *_event_lists(mdp))
+        if not is_traced(mdp):
+            return _from_nonzeros(mdp)
+        if not mdp._fits_matrix:
+            raise ValueError(
+                f"The nonzeros of a traced {type(mdp).__name__} are unknown, and its {S:,} states are too many "
+                "to list them all. Call to_sparse outside the transform, or solve the model as it is."
+            )
+        full = to_dense(mdp)
+        _require_room(mdp, S * A * S, 4 + mdp.dtype.itemsize)
+        return _from_lists(mdp, jnp.broadcast_to(jnp.arange(S), full.P.shape), full.P, full._reward)
+
+
+def _keywords(mdp: Model) -> dict[str, Any]:
+    return {"mask": mdp.mask, "terminal": mdp.terminal, "start": mdp.start}
+
+
+def _require_room(mdp: Model, n_entries: int, bytes_each: int = _ENTRY_BYTES) -> None:
+    require_memory(
+        n_entries * bytes_each,
+        f"Listing about {n_entries:,} transitions of {mdp.n_states:,} states and {mdp.n_actions:,} actions",
+        "Every solver takes the model as it is.",
+    )
+
+
+@jax.jit
+def _kept(mdp: Model) -> Array:
+    """The pairs `[S, A]` whose rows are needed. One whose -inf is among its outcomes needs them to say so."""
+    kept = jnp.ones((mdp.n_states, mdp.n_actions), bool) if mdp.mask is None else mdp.mask
+    if mdp.terminal is not None:
+        kept &= ~mdp.terminal[:, None]
+    return kept if mdp._reward_by_outcome else kept & (mdp._reward != -jnp.inf)
+
+
+def _events(mdp: EventMDP, first: Array | int, width: int) -> Outcomes:
+    outcomes = mdp._columns()(first, width)
+    # Ignored pairs hold a copy of another pair's row, which would only mislead.
+    return outcomes._replace(prob=jnp.where(_kept(mdp)[..., None], outcomes.prob, 0))
+
+
+@jax.jit
+def _event_lists(mdp: EventMDP) -> tuple[Array, Array, Array]:
+    table = _events(mdp, 0, mdp.n_events)
+    return table.next_state, table.prob, mdp._reward if table.reward is None else table.reward
+
+
+def _from_lists(mdp: Model, next_state: Array, prob: Array, R: Array) -> SparseMDP:
+    sparse = SparseMDP(next_state, prob, R, bandwidth=getattr(mdp, "_bandwidth", None), **_keywords(mdp))
+    # A band cannot be found from traced indices, but the one that the source found still holds.
+    return sparse._with(_band=mdp._band) if is_traced(sparse) and sparse._band is None else sparse
+
+
+@jax.jit
+def _dense_tables(mdp: Model) -> tuple[Array, Array]:
+    if not isinstance(mdp, SparseMDP | RaggedMDP | EventMDP):
+        column = functools.partial(_column, mdp)
+        P = lax.map(column, jnp.arange(mdp.n_states), batch_size=_block_width(mdp, mdp.n_states))
+        return jnp.moveaxis(P, 0, 2), mdp._reward
+    if mdp._reward_by_outcome:
+        return merging.merge(functools.partial(_sum_by_successor, mdp))
+    return _sum_by_successor(mdp, lambda prob, _: merging.checked(prob)), mdp._reward
+
+
+def _block_width(mdp: Model, n_columns: int) -> int:
+    return max(1, min(n_columns, _BLOCK_ENTRIES // (mdp.n_states * mdp.n_actions)))
+
+
+def _sum_by_successor(mdp: SparseMDP | RaggedMDP | EventMDP, term: Callable[[Array, Any], Any]) -> Any:
+    """Sums `term(prob, reward)` over the outcomes of each pair that lead to each state."""
+    S, A = mdp.n_states, mdp.n_actions
+
+    def add(sums: Any, pair: Array, o: Outcomes) -> Any:
+        # A successor out of range must spoil its row, as it does in the source.
+        prob = overwrite(o.prob, ((o.next_state < 0) | (o.next_state >= S)) & (o.prob != 0), jnp.nan)
+        where = pair[..., None], o.next_state.clip(0, S - 1)
+        return jax.tree.map(lambda total, x: total.at[where].add(x), sums, term(prob, o.reward))
+
+    one = jax.ShapeDtypeStruct((), mdp.dtype)
+    sums = jax.tree.map(lambda x: jnp.zeros((S * A, S), x.dtype), jax.eval_shape(term, one, one))
+    pairs = jnp.arange(S * A).reshape(S, A)
+    if isinstance(mdp, SparseMDP):
+        sums = add(sums, pairs, Outcomes(pairs, mdp.next_state, mdp.prob, mdp._paid()))
+    elif isinstance(mdp, RaggedMDP):
+        order = jnp.argsort(mdp._position.ravel())
+        for table in mdp._tables:
+            sums, order = add(sums, order[: len(table.prob)], table), order[len(table.prob) :]
+    else:
+        events, width = mdp, _block_width(mdp, mdp.n_events)
+        blocks, rest = divmod(mdp.n_events, width)
+        sums = lax.fori_loop(0, blocks, lambda i, x: add(x, pairs, _events(events, i * width, width)), sums)
+        if rest:
+            sums = add(sums, pairs, _events(mdp, blocks * width, rest))
+    return jax.tree.map(lambda x: x.reshape(S, A, S), sums)
+
+
+def _column(mdp: Model, next_state: Array) -> Array:
+    """The probability `[S, A]` of one next state."""
+    prob = mdp._expect((jnp.arange(mdp.n_states) == next_state).astype(mdp.dtype))
+    # A weight that is computed as a difference can round to just below 0.
+    return overwrite(prob, (prob < 0) & (prob > -16 * roundoff(mdp.dtype)), 0.0)
+
+
+@jax.jit
+def _columns(mdp: Model, next_states: Array) -> Array:
+    """The probabilities `[len(next_states), S * A]`, with 0 in ignored rows and for states out of range."""
+    return jax.vmap(lambda t: jnp.where(_kept(mdp), _column(mdp, t), 0).ravel())(next_states)
+
+
+def _probe(mdp: Model) -> tuple[np.ndarray, ...]:
+    """The pair, successor and probability of each transition of a model that gives only expectations."""
+    S, width = mdp.n_states, _block_width(mdp, mdp.n_states)
+    if width < S:
+        # A sample foretells a result that cannot fit. Its median is not misled by a state that all can reach.
+        sample = np.random.default_rng(0).integers(S, size=(-(-16 // width), width))
+        counts = [np.count_nonzero(np.asarray(_columns(mdp, block)), axis=1) for block in sample]
+        _require_room(mdp, int(np.median(counts)) * S)
+    parts, found = [], 0
+    for first in range(0, S, width):
+        block = np.asarray(_columns(mdp, first + np.arange(width))).ravel()
+        where = np.flatnonzero(block != 0)
+        found += len(where)
+        _require_room(mdp, found)
+        column, pair = np.divmod(where, S * mdp.n_actions)
+        parts.append((pair, first + column, block[where]))
+    return tuple(map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _from_nonzeros(mdp: Model) -> SparseMDP | RaggedMDP:
+    S, A = mdp.n_states, mdp.n_actions
+    reward = np.asarray(mdp._reward)
+    if isinstance(mdp, MDP):
+        P = np.asarray(mdp.P).reshape(S * A, S)
+        occurs = (P != 0) & np.asarray(_kept(mdp)).reshape(S * A, 1)
+        _require_room(mdp, int(np.count_nonzero(occurs)))
+        pair, next_state = np.nonzero(occurs)
+        prob = P[pair, next_state]
+        if mdp._reward_by_outcome:
+            reward = reward.reshape(S * A, S)[pair, next_state]
+    else:
+        pair, next_state, prob = _probe(mdp)
+    return from_entries((S, A), pair, next_state, prob, reward, **_keywords(mdp))
