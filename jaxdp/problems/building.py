@@ -1,0 +1,119 @@
+"""What the problems share: checks of their parameters, and assembly from lists of outcomes.
+
+A problem is written once, against NumPy if its parameters are concrete and against JAX if any is traced.
+NumPy compiles nothing, and works in float64, so that a float32 model is rounded only once.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.special
+import numpy as np
+
+from jaxdp.models import inputs
+from jaxdp.models.dense import MDP
+from jaxdp.models.sparse import SparseMDP
+from jaxdp.numerics.arrays import is_traced
+from jaxdp.numerics.memory import require_indexable, require_memory
+
+
+def arrays_for(*parameters: Any) -> Any:
+    """`numpy`, or `jax.numpy` if anything is traced."""
+    return jnp if is_traced(*parameters) else np
+
+
+def special_for(*parameters: Any) -> Any:
+    """`scipy.special`, or `jax.scipy.special` if anything is traced."""
+    if is_traced(*parameters):
+        return jax.scipy.special
+    from scipy import special  # Slow to import, and seldom needed.
+
+    return special
+
+
+def floats(x: Any) -> Any:
+    """An array of JAX's default float type."""
+    return arrays_for(x).asarray(x, jnp.result_type(float))
+
+
+def real(
+    name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, open_below: bool = False
+) -> Any:
+    """A scalar parameter, checked if it is concrete."""
+    value = inputs.scalar(name, value, low, high, open_below=open_below)
+    if is_traced(value):
+        return floats(value)
+    if math.isinf(value):
+        raise ValueError(f"{name} must be finite, but is {value}.")
+    return value
+
+
+def reals(name: str, values: Any, ndim: int = 1, low: float = -math.inf) -> Any:
+    """An array of parameters, checked if it is concrete."""
+    values = inputs.as_array(name, values)
+    if values.ndim != ndim or not values.size:
+        kind = "vector" if ndim == 1 else "matrix"
+        raise ValueError(f"{name} must be a {kind} that is not empty, but has shape {values.shape}.")
+    if is_traced(values):
+        return floats(values)
+    values = np.asarray(values, float)
+    if (bad := ~(np.isfinite(values) & (values >= low))).any():
+        limit = "" if low == -math.inf else f" and at least {low:g}"
+        raise ValueError(f"{name} must be finite{limit}, but holds {values[bad][0]}.")
+    return values
+
+
+def distribution(name: str, values: Any, ndim: int = 1) -> Any:
+    """Probabilities that sum to 1 over the last axis, checked if they are concrete."""
+    values = reals(name, values, ndim, low=0)
+    if not is_traced(values) and not np.all(inputs.is_distribution(values)):
+        raise ValueError(f"{name} must sum to 1{' in each row' * (ndim > 1)}, but sums to {values.sum(-1)}.")
+    return values
+
+
+def option(name: str, value: Any, choices: Sequence[str]) -> None:
+    """Raises ValueError unless `value` is one of the choices."""
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {list(choices)}, but is {value!r}.")
+
+
+def require_room(
+    n_states: int, n_actions: int, row_length: int, remedy: str = "Use a smaller model."
+) -> None:
+    """Refuses a model that cannot fit, before any of it is built."""
+    require_indexable(n_states, n_actions)
+    size = n_states * n_actions * row_length * jnp.result_type(float).itemsize
+    require_memory(size, f"A model of {n_states:,} states and {n_actions:,} actions", remedy)
+
+
+def as_sparse(next_state: np.ndarray, prob: Any, reward: Any, **keywords: Any) -> SparseMDP:
+    """A model from successors `[S, A, K]`, a `prob` that broadcasts to them, and rewards `[S, A]` or `[S, A, K]`."""
+    prob = arrays_for(prob).broadcast_to(floats(prob), next_state.shape)
+    return SparseMDP(next_state, prob, floats(reward), **keywords)
+
+
+def as_dense(next_state: np.ndarray, prob: Any, reward: Any, **keywords: Any) -> MDP:
+    """The same as a table. Outcomes that share a successor pay their mean."""
+    S, A, _ = next_state.shape
+    require_room(S, A, S * (reward.ndim - 1))
+    xp = arrays_for(prob)
+    prob = xp.broadcast_to(prob, next_state.shape)
+    where = np.arange(S)[:, None, None], np.arange(A)[None, :, None], next_state
+
+    def table(entries: Any) -> Any:
+        if is_traced(entries):
+            return jnp.zeros((S, A, S), entries.dtype).at[where].add(entries)
+        total = np.zeros((S, A, S))
+        np.add.at(total, where, entries)
+        return total
+
+    if reward.ndim == 3:
+        # A successor of probability 0 keeps its reward, which the derivative in that probability needs.
+        same = next_state[..., :, None] == next_state[..., None, :]
+        total = (same * prob[..., None, :]).sum(-1)
+        share = xp.where(total > 0, prob / xp.where(total > 0, total, 1), 1 / same.sum(-1))
+        reward = table(share * reward)
+    return MDP(floats(table(prob)), floats(reward), **keywords)

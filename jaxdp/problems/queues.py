@@ -1,0 +1,88 @@
+"""Control of queues."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxdp.models import inputs
+from jaxdp.models.dense import MDP
+from jaxdp.models.sparse import SparseMDP
+from jaxdp.numerics.arrays import is_traced
+from jaxdp.problems.building import arrays_for, as_sparse, floats, real, reals, require_room, special_for
+
+
+def queue(
+    n_states: int,
+    arrival: ArrayLike = 0.4,
+    *,
+    rates: ArrayLike | Sequence[ArrayLike] = (0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.55),
+    holding_cost: ArrayLike = 10.0,
+    service_cost: ArrayLike = 20.0,
+) -> SparseMDP:
+    """A single queue with a choice of service rate: a birth and death chain, which mixes very slowly.
+
+    The state s is the queue's length. In one step it grows by one with probability `arrival`, shrinks by one
+    with probability `rates[a]`, or stays. The step costs
+    `holding_cost * s / n_states + service_cost * (rates[a] - min(rates)) ** 2`.
+
+    Example:
+        >>> jaxdp.problems.queue(1000)
+        SparseMDP(1,000 states, 8 actions, 3 successors, float32)
+    """
+    S = inputs.count("n_states", n_states)
+    up, down = real("arrival", arrival, 0, 1), reals("rates", rates, low=0)
+    holding, effort = real("holding_cost", holding_cost), real("service_cost", service_cost)
+    require_room(S, len(down), 6)
+    xp = arrays_for(up, down)
+    stay = 1 - up - down
+    if not is_traced(stay) and stay.min() < -1e-6:
+        raise ValueError(
+            f"arrival and each rate are probabilities of one step, but {up:g} + {down.max():g} is more than 1. "
+            "Use a shorter step: divide them all by the same number."
+        )
+    # Rounding can take a probability of exactly 0 just below it.
+    prob = xp.stack([down, xp.where(stay < 0, 0, stay), up * np.ones(len(down))], axis=1)
+    length = np.arange(S, dtype=np.int32)[:, None]
+    moves = (length + np.array([-1, 0, 1], np.int32)).clip(0, S - 1)
+    reward = -holding * (length / S) - effort * (down - down.min())[None, :] ** 2
+    return as_sparse(np.broadcast_to(moves[:, None], (S, len(down), 3)), prob, reward)
+
+
+def access_control(
+    n_servers: int = 10,
+    p_free: ArrayLike = 0.06,
+    *,
+    payments: ArrayLike | Sequence[ArrayLike] = (1.0, 2.0, 4.0, 8.0),
+    free_at_once: bool = True,
+) -> MDP:
+    """The access-control queue of Sutton and Barto (2018), Example 10.2, for `solve_average`.
+
+    In state `free * len(payments) + i`, that many servers are free and a customer offers `payments[i]`.
+    Action 0 rejects the customer. Action 1 takes the payment and a server, if one is free.
+
+    Args:
+        n_servers: The number of servers.
+        p_free: The probability that a busy server frees in a step.
+        payments: What customers offer, each equally likely.
+        free_at_once: Whether the server just taken can free in the same step. The book leaves this open.
+    """
+    n = inputs.count("n_servers", n_servers)
+    p, offers = real("p_free", p_free, 0, 1, open_below=True), reals("payments", payments)
+    kinds = len(offers)
+    S = (n + 1) * kinds
+    require_room(S, 2, S)
+    xp, special, log_gamma = arrays_for(p), special_for(p), special_for().gammaln
+
+    free, action, free_next = np.ogrid[: n + 1, :2, : n + 1]
+    taken = action * (free > 0)
+    busy, freed = np.broadcast_arrays(n - free + taken * bool(free_at_once), free_next - (free - taken))
+    possible = (freed >= 0) & (freed <= busy)
+    freed = freed * possible * 1.0
+    log_ways = log_gamma(busy + 1) - log_gamma(freed + 1) - log_gamma(busy - freed + 1)
+    binomial = possible * xp.exp(log_ways + special.xlogy(freed, p) + special.xlog1py(busy - freed, -p))
+
+    P = xp.broadcast_to(binomial[:, None, :, :, None] / kinds, (n + 1, kinds, 2, n + 1, kinds))
+    R = offers[None, :, None] * taken[:, None, :, 0]
+    mask = np.repeat((action <= free)[..., 0], kinds, axis=0)
+    return MDP(floats(P).reshape(S, 2, S), floats(R).reshape(S, 2), mask=mask)
