@@ -90,7 +90,7 @@ def require_room(
 
 
 def as_sparse(next_state: np.ndarray, prob: Any, reward: Any, **keywords: Any) -> SparseMDP:
-    """A model from successors `[S, A, K]`, a `prob` that broadcasts to them, and rewards `[S, A]` or `[S, A, K]`."""
+    """A model from the arguments of `SparseMDP`, with a `prob` that need only broadcast to `[S, A, K]`."""
     prob = arrays_for(prob).broadcast_to(floats(prob), next_state.shape)
     return SparseMDP(next_state, prob, floats(reward), **keywords)
 

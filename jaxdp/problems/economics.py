@@ -97,7 +97,7 @@ def bus_engine(
     """The bus engine replacement model of Rust (1987), for `solve_soft` at a discount of 0.9999.
 
     The state x counts the miles since the last replacement, in bins of 5,000. Action 0 keeps the engine, and
-    action 1 replaces it, so that the month's miles count from 0. The defaults are Rust's estimates for group 4.
+    action 1 replaces it, so the month's miles count from 0. The defaults are Rust's estimates for group 4.
 
     Args:
         replacement_cost: RC.

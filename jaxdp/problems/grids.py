@@ -42,7 +42,8 @@ def grid(
         rewards: `{label: reward}`, added for each step that ends on such a cell.
         goals: The labels of the terminal cells. The default is `G`, if the map has one.
         slip: The probability that a move turns by a right angle, half to each side.
-        wind: For each column, how many cells a move out of it is pushed up (down, if negative). A wall stops it.
+        wind: For each column, how many cells a move out of it is pushed up (down, if negative).
+            A wall stops it.
         jumps: `{label: (target, reward)}`. Every action taken in such a cell leads to the one cell labelled
             `target`, and pays `reward` in place of everything above.
         traps: The same for a step into such a cell, which goes straight on to `target`.
@@ -96,7 +97,7 @@ def slip_probabilities(slip: ArrayLike) -> Any:
 def destinations(
     wall: np.ndarray, n_actions: int, slippery: bool, wind: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The successors `[S, A, K]`, and whether each move is blocked. The outcomes are ahead, left and right."""
+    """The successors `[S, A, K]`, and whether each move is blocked. K runs over ahead, left and right."""
     height, width = wall.shape
     here = np.arange(wall.size, dtype=np.int32)
     row, column = np.divmod(here, width)
@@ -132,8 +133,8 @@ def _parse(text_map: str | Sequence[str]) -> np.ndarray:
     for number, row in enumerate(rows):
         if len(row) != len(rows[0]):
             raise ValueError(
-                f"Row {number} of the map, {row!r}, has {len(row)} cells, but row 0 has {len(rows[0])}. Spaces "
-                "are ignored: draw open floor as '.' and walls as '#'."
+                f"Row {number} of the map, {row!r}, has {len(row)} cells, but row 0 has {len(rows[0])}. "
+                "Spaces are ignored: draw open floor as '.' and walls as '#'."
             )
     return np.array([list(row) for row in rows])
 

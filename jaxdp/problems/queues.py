@@ -38,7 +38,7 @@ def queue(
     stay = 1 - up - down
     if not is_traced(stay) and stay.min() < -1e-6:
         raise ValueError(
-            f"arrival and each rate are probabilities of one step, but {up:g} + {down.max():g} is more than 1. "
+            f"arrival and rates are probabilities of one step, but {up:g} + {down.max():g} is more than 1. "
             "Use a shorter step: divide them all by the same number."
         )
     # Rounding can take a probability of exactly 0 just below it.

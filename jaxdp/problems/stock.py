@@ -208,7 +208,7 @@ def _rounded_gamma(mean: Any, cv: Any, largest: int) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class _Day:
-    """The dynamics of `perishable`. Equal sizes compare equal, so that their models share compiled programs."""
+    """The dynamics of `perishable`. Equal sizes compare equal, so their models share compiled programs."""
 
     life: int
     lead_time: int
@@ -261,7 +261,7 @@ class _Expect(_Day):
         """The distribution of the stock carried over, as points on paths and the weights of those points.
 
         Of the ages that can be carried over, call the one that is issued first the front, and the others the
-        rest. Selling one unit at a time from a full front traces a path down to no stock, and every stock with
+        rest. Selling one unit at a time from a full front traces a path to no stock, and every stock with
         the same rest lies on that path. So `paths[rest, j]` is the stock after j sales, and the chance of
         stopping there, `weights[front, oldest, j]`, does not depend on the rest.
         """

@@ -22,7 +22,7 @@ _BLOCK_ENTRIES = 2**18
 
 
 def random_dense(key_or_seed: Array | int, n_states: int, n_actions: int) -> MDP:
-    """A model whose rows are `uniform ** 8`, normalised, with rewards uniform in (0, 1). It mixes in a few steps.
+    """A model whose rows are `uniform ** 8`, normalised, with rewards uniform in (0, 1). It mixes fast.
 
     Example:
         >>> jax.vmap(lambda seed: jaxdp.problems.random_dense(seed, 10, 3))(jnp.arange(8))
@@ -68,7 +68,8 @@ def _key(key_or_seed: Any) -> Array:
     if (shape == () and jnp.issubdtype(dtype, jax.dtypes.prng_key)) or (shape == (2,) and dtype == np.uint32):  # type: ignore[arg-type]
         return key_or_seed
     raise ValueError(
-        f"key_or_seed must be one integer or one JAX random key, but is {key_or_seed!r}. For several, use jax.vmap."
+        f"key_or_seed must be one integer or one JAX random key, but is {key_or_seed!r}. "
+        "For several, use jax.vmap."
     )
 
 

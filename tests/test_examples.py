@@ -1,0 +1,230 @@
+"""Every example, checked against published figures, closed forms or plain NumPy."""
+
+import functools
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import matplotlib
+import numpy as np
+import pytest
+from matplotlib import pyplot
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import logsumexp
+
+from jaxdp import problems
+
+matplotlib.use("Agg")
+ROOT = Path(__file__).parent.parent
+
+
+@functools.cache
+def example(name):
+    spec = importlib.util.spec_from_file_location(f"example_{name}", ROOT / "examples" / f"{name}.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture
+def run(capsys, tmp_path):
+    """Runs an example's `main`, and checks what all examples promise. Returns its results and its output."""
+
+    def run(name, plot=False, **arguments):
+        picture = tmp_path / f"{name}.png"
+        results = example(name).main(**arguments, **({"plot": picture} if plot else {}))
+        output = capsys.readouterr().out
+        print(output)
+        assert f"Device: {jax.devices()[0]}" in output
+        assert not jax.config.jax_enable_x64
+        assert not plot or pyplot.imread(picture).std() > 0
+        pyplot.close("all")
+        return results, output
+
+    return run
+
+
+def arrays(mdp):
+    return np.asarray(mdp.P, float), np.asarray(mdp.R, float)
+
+
+def policy_value(P, R, policy, gamma):
+    states = np.arange(len(P))
+    return np.linalg.solve(np.eye(len(P)) - gamma * P[states, policy], R[states, policy])
+
+
+def optimum(P, R, gamma):
+    """Values and policy, by policy iteration."""
+    policy = R.argmax(1)
+    while True:
+        v = policy_value(P, R, policy, gamma)
+        q = R + gamma * P @ v
+        better = q.max(1) > v + 1e-9
+        if not better.any():
+            return v, policy
+        policy = np.where(better, q.argmax(1), policy)
+
+
+def forest(fire):
+    P, R = np.zeros((10, 2, 10)), np.zeros((10, 2))
+    P[:, 0, 0], P[:, 1, 0] = fire, 1
+    P[np.arange(10), 0, np.minimum(np.arange(10) + 1, 9)] = 1 - fire
+    R[1:, 1], R[-1] = 1, (4, 2)
+    return P, R
+
+
+def test_quickstart(run):
+    results, output = run("quickstart", plot=True)
+    assert "\n3.3090 8.7893 4.4276 5.3224 1.4922\n" in output
+    assert "\n>    ^>v< <    ^>v< <" in output
+    # From A the best plan returns to A every five steps.
+    assert_allclose(results["sweep"], 10 / (1 - np.asarray(results["gammas"], float) ** 5), rtol=1e-5)
+    assert results["visits"] == pytest.approx(1 / (1 - 0.9**5), rel=1e-5)
+
+
+def test_quickstart_needs_no_extras(tmp_path):
+    """In a new process, from another folder. The solves themselves are run by the test above."""
+    code = (
+        f"import runpy, sys; sys.path.insert(0, {str(ROOT)!r}); "
+        "sys.modules.update(dict.fromkeys(['matplotlib', 'optax', 'gymnasium', 'pandas', 'quantecon'])); "
+        f"runpy.run_path({str(ROOT / 'examples' / 'quickstart.py')!r}, run_name='__main__')"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code, "--help"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "--plot FILE" in done.stdout, done.stderr
+
+
+def test_gridworld(run):
+    results, _ = run("gridworld", plot=True)
+    assert_allclose(results["linear"][:5], [3.309, 8.7893, 4.4276, 5.3224, 1.4922], atol=5e-5, rtol=0)
+    for name in ("from_q", "direct", "iterative"):
+        assert_allclose(results[name], results["linear"], atol=1e-5 * 8.79, rtol=0)
+    assert results["linear"][21] < 0 < results["linear"][13]
+
+
+def test_gambler(run):
+    results, _ = run("gambler", plot=True)
+    r = 0.45 / 0.55
+    for method in ("value_iteration", "policy_iteration"):
+        for p in (0.4, 0.25):
+            assert_allclose(results[p][method][[25, 50, 75]], [p * p, p, p + (1 - p) * p], atol=1e-12, rtol=0)
+        assert_allclose(
+            results[0.55][method][:100], (1 - r ** np.arange(100)) / (1 - r**100), atol=1e-10, rtol=0
+        )
+    capital = np.arange(1, 100)
+    assert_array_equal(np.argwhere(results[0.55]["stakes"]), np.c_[capital, np.ones(99)])
+    assert_array_equal(results[0.4]["stakes"], results[0.25]["stakes"])
+    assert results[0.4]["stakes"][capital, np.minimum(capital, 100 - capital)].all()
+    assert [np.flatnonzero(results[0.4]["stakes"][s]).tolist() for s in (50, 51)] == [[50], [1, 49]]
+
+
+def test_batched(run):
+    results, _ = run("batched")
+    expected = {
+        "discounts": lambda gamma: optimum(*forest(0.1), float(np.float32(gamma)))[0],
+        "policies": lambda policy: policy_value(*forest(0.1), policy, 0.9),
+        "models": lambda fire: optimum(*forest(fire), 0.9)[0],
+    }
+    for name, (batch, solution) in results.items():
+        exact = np.array([expected[name](member) for member in batch])
+        assert (np.abs(solution.value - exact).max(1) <= 1e-5 * exact.max(1)).all(), name
+
+
+def test_gradients(run):
+    results, _ = run("gradients")
+    assert_allclose(results["slopes"], [6.561, 320.76, -58.32], rtol=1e-5)
+    P, R = arrays(problems.gridworld())
+    best = optimum(P, R, 0.9)[0]
+    assert results["values"][0] < 1 and results["values"][-1] == pytest.approx(best.mean(), rel=1e-4)
+    assert_allclose(policy_value(P, R, results["policy"].argmax(1), 0.9), best, atol=1e-9)
+
+
+def test_inventory_resumes_from_its_checkpoint(run, tmp_path):
+    arguments = {"life": 2, "lead_time": 2, "checkpoint": tmp_path / "values.npy", "every": 10}
+    first, _ = run("inventory", **arguments)
+    assert len(first["bounds"]) > 1 and first["bounds"] == sorted(first["bounds"], reverse=True)
+    again, _ = run("inventory", **arguments)
+    assert len(again["bounds"]) == 1 and again["solution"].iterations <= 2
+    for results in (first, again):
+        assert results["solution"].converged
+        assert results["solution"].value[0] == pytest.approx(-1615.069554, abs=1e-3)
+
+
+def test_rust_matches_the_published_estimates(run):
+    results, _ = run("rust", plot=True)
+    assert_allclose(results["theta"][:2], [10.075, 2.293], atol=5e-4, rtol=0)
+    assert_allclose(results["theta"][2:], [0.3919, 0.5953], atol=5e-5, rtol=0)
+    assert_allclose(results["errors"][:2], [1.582, 0.639], atol=5e-4, rtol=0)
+    assert_allclose(results["errors"][2:], [0.0075, 0.0075], atol=5e-5, rtol=0)
+    assert results["log_likelihood"] == pytest.approx(-3304.155, abs=5e-4)
+    assert results["choice"] == pytest.approx(-163.584, abs=5e-4)
+
+
+def test_rust_likelihood_in_float32_agrees_with_float64():
+    rust, theta = example("rust"), np.array([10.075, 2.293, 0.3919, 0.5953])
+    single = np.asarray(jax.jit(rust.log_probabilities)(theta))
+    with jax.enable_x64(True):
+        double = np.asarray(rust.scores(theta)[1])
+    assert (single.dtype, double.dtype) == (np.float32, np.float64)
+    assert rust.COUNTS @ single == pytest.approx(rust.COUNTS @ double, abs=1e-2)
+
+
+def test_inverse_rl_recovers_the_costs_and_the_behaviour(run):
+    results, _ = run("inverse_rl", plot=True)
+    irl, world = example("inverse_rl"), results["world"]
+    assert_allclose(results["costs"], irl.TRUE_COSTS, rtol=0.05)
+    P, live, v = np.asarray(world.P, float), ~np.asarray(world.terminal), np.zeros(world.n_states)
+    for _ in range(500):
+        q = -(irl.FEATURES @ irl.TRUE_COSTS)[:, None] + irl.GAMMA * P @ v
+        v = live * logsumexp(q, axis=1)
+    assert_allclose(np.asarray(results["policy"])[live], np.exp(q - v[:, None])[live], atol=0.03)
+
+
+def test_successor_features_keep_their_guarantee(run):
+    results, _ = run("successor_features")
+    module, P = example("successor_features"), np.asarray(results["world"].P, float)
+    P[np.asarray(results["world"].terminal)] = 0
+    shares = []
+    for w, policy, floor, optimal in zip(
+        *map(results.get, ("weights", "policies", "floor", "optimal")), strict=True
+    ):
+        R = np.tensordot(w, module.FEATURES, 1)
+        earned, best = policy_value(P, R, policy, module.GAMMA), optimum(P, R, module.GAMMA)[0]
+        assert_allclose(optimal, best, atol=2e-4, rtol=0)
+        assert (earned >= floor - 2e-4).all()
+        shares.append((floor.sum(), best.sum()))
+    assert len(shares) == 50 and np.divide(*np.sum(shares, 0)) > 0.95
+
+
+def test_posterior_sampling_learns_to_swim(run):
+    results, _ = run("posterior_sampling")
+    P, R = arrays(results["world"])
+    best = optimum(P, R, 0.95)[0][0]
+    shares = np.array([policy_value(P, R, policy, 0.95)[0] / best for policy in results["policies"]])
+    assert shares[:5].mean() < 0.9 and shares[-100:].mean() > 0.99
+
+
+def test_savings_clears_the_market(run):
+    results, _ = run("savings", plot=True)
+    assets, income = np.linspace(0, 20, 200), np.array([0.1, 1.0])
+    chain = np.tile([[0.9, 0.1], [0.1, 0.9]], (200, 1))
+
+    def market(interest):
+        """The excess supply of capital, and the distribution of wealth."""
+        per_worker = (0.33 / (interest + 0.05)) ** (1 / 0.67)
+        c = np.add.outer((1 + interest) * assets, 0.67 * per_worker**0.33 * income).reshape(-1, 1) - assets
+        R, v = np.log(c, where=c > 0, out=np.full_like(c, -np.inf)), np.zeros(400)
+        for _ in range(20):
+            policy = (R + 0.96 * chain @ v.reshape(200, 2).T).argmax(1)
+            M = (np.eye(200)[policy][:, :, None] * chain[:, None]).reshape(400, 400)
+            v = np.linalg.solve(np.eye(400) - 0.96 * M, R[np.arange(400), policy])
+        wealth = np.linalg.solve(np.eye(400) - M.T + 1, np.ones(400)).reshape(200, 2).sum(1)
+        return wealth @ assets - 0.55 * per_worker, wealth
+
+    interest = float(results["interest"])
+    assert np.isfinite(results["supplies"]).all()
+    assert market(interest - 1e-4)[0] < 0 < market(interest + 1e-4)[0]
+    assert_allclose(results["wealth"], market(interest)[1], atol=1e-5)
