@@ -1,0 +1,1 @@
+"""Benchmarks of jaxdp beside other solvers. See README.md in this folder."""

@@ -1,0 +1,52 @@
+"""Times jaxdp beside other solvers, and prints Markdown tables."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+
+from benchmarks import compare, extras, machine
+from benchmarks.measure import isolated
+from benchmarks.workloads import WORKLOADS
+
+
+def main() -> int:
+    choices = f"Workloads: {', '.join(WORKLOADS)}. Extras: {', '.join(extras.EXTRAS)}."
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__, epilog=choices)
+    parser.add_argument("names", nargs="*", help="the workloads, or the extras, to run (default: all)")
+    parser.add_argument(
+        "--extras", action="store_true", help="gradients, latency and large models, on the CPU"
+    )
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the size of every model")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-peers", action="store_true", help="time jaxdp alone")
+    parser.add_argument("--limit", type=float, default=20.0, help="the most seconds for one call of a peer")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    args = parser.parse_args()
+    known = extras.EXTRAS if args.extras else WORKLOADS
+    if unknown := [name for name in args.names if name not in known]:
+        parser.error(f"unknown: {', '.join(unknown)}. Choose from {', '.join(known)}.")
+    if not (args.scale > 0 and args.limit > 0):
+        parser.error("--scale and --limit must be positive.")
+    names = args.names or list(known)
+
+    if args.extras:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    host = isolated(machine.rates, args.scale)
+    if args.extras:
+        results = extras.run(names, args.seed, args.scale)
+        tables, failed = extras.report(results), any("failure" in row for row in results.values())
+    else:
+        results = compare.run(names, args.seed, args.scale, not args.no_peers, args.limit)
+        tables, failed = compare.report(results, host), compare.failed(results)
+    rates = f"Reads {host['bandwidth'] / 1e9:.1f} GB/s; {host['matrix_rate'] / 1e9:.1f} float64 GFLOP/s."
+    print(f"{host['description']}\n{rates} Scale {args.scale:g}, seed {args.seed}.\n\n{tables}")
+    if args.json:
+        record = {"machine": host, "scale": args.scale, "seed": args.seed, "results": results}
+        args.json.write_text(json.dumps(record, indent=1))
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

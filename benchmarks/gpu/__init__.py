@@ -1,0 +1,1 @@
+"""The accelerator check: right answers, bandwidth, and speed beside textbook JAX."""

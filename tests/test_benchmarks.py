@@ -1,0 +1,60 @@
+"""The benchmark commands run, and their answers are right. Nothing here depends on how long they take."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import compare
+from benchmarks.gpu import steps
+from benchmarks.peers import Task
+from benchmarks.tables import Tables
+
+
+def run(*arguments: str) -> str:
+    settings = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "JAX_PLATFORMS": "cpu"}
+    done = subprocess.run(
+        [sys.executable, "-m", *arguments],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_gpu_check_passes_at_its_small_setting() -> None:
+    count = len(steps.plan(small=True))
+    assert f"{count} of {count} steps passed" in run("benchmarks.gpu", "--small")
+
+
+def test_a_workload_agrees_with_its_peer(tmp_path: Path) -> None:
+    output = run(
+        "benchmarks",
+        "policy_batch",
+        "--scale",
+        "1e-4",
+        "--limit",
+        "600",
+        "--json",
+        str(tmp_path / "results.json"),
+    )
+    (trial,) = json.loads((tmp_path / "results.json").read_text())["results"]["policy_batch"]["peers"][
+        "numpy"
+    ]
+    assert trial["error"] <= 1e-6
+    assert "| numpy LU |" in output
+
+
+def test_a_peer_that_disagrees_is_not_timed_and_fails_the_run(tmp_path: Path) -> None:
+    earns_one = Tables(None, np.ones((1, 1, 1)), np.ones((1, 1)), 0.5, np.ones((1, 1)))
+    task_file = tmp_path / "task"
+    task_file.write_bytes(pickle.dumps(Task(earns_one, tol=1e-6, value=np.array([[2.001]]))))
+    (trial,) = compare.try_peer("numpy", [{"method": "LU"}], task_file, limit=600)
+    assert "time" not in trial
+    assert compare.failed({"workload": {"peers": {"numpy": [trial]}}})
