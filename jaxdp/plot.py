@@ -139,7 +139,7 @@ def plane(
 
     Args:
         z: `[S]` or `[len(y), len(x)]`, or a `Solution` for its values. Integers get one colour each.
-        shape: `(len(y), len(x))`. It can be left out if `z` has that shape, is square, or `x` and `y` are given.
+        shape: `(len(y), len(x))`. Not needed if `z` has that shape, is square, or `x` and `y` are given.
         x: The second coordinate's values. By default, its indices.
         y: The first coordinate's values.
         xlabel: The name of the horizontal axis.
@@ -320,8 +320,9 @@ def _arrow_lengths(
         table = table[:, None] == np.arange(max(n_moves, table.max() + 1))
     if table.ndim != 2 or len(table) - n_cells not in (0, 1) or table.shape[1] != n_moves:
         raise ValueError(
-            f"The arrows need a row for each of {n_cells} cells and a column for each of {n_moves} moves, but "
-            f"{'q' if policy is None else 'policy'} gives {table.shape}. List every action's direction in `moves`."
+            f"The arrows need a row for each of {n_cells} cells and a column for each of {n_moves} moves, "
+            f"but {'q' if policy is None else 'policy'} gives {table.shape}. List every action's direction "
+            "in `moves`."
         )
     if policy is not None:
         top = table.max(1, keepdims=True)
@@ -381,9 +382,9 @@ def _draw_arrows(ax: Axes, lengths: np.ndarray, steps: np.ndarray, ink: np.ndarr
         unit = step[moving] / np.linalg.norm(step[moving], axis=1, keepdims=True)
         down, across = (centre[moving] + gap * unit).T
         fall, run = (unit * (0.47 - gap) * lengths[state, action][moving, None]).T
-        sizes = {"width": 0.035 if gap else 0.06, "headwidth": 4, "headlength": 3.5, "headaxislength": 3.2}
-        in_cells = {"angles": "xy", "scale_units": "xy", "units": "xy", "scale": 1}
-        ax.quiver(across, down, run, fall, color=colour[moving], **in_cells, **sizes)
+        style: dict[str, Any] = {"angles": "xy", "scale_units": "xy", "units": "xy", "scale": 1}
+        style |= {"width": 0.035 if gap else 0.06, "headwidth": 4, "headlength": 3.5, "headaxislength": 3.2}
+        ax.quiver(across, down, run, fall, color=colour[moving], **style)
 
 
 def _whole_ticks(axis: Any) -> None:

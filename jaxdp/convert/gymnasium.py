@@ -101,8 +101,8 @@ def _unwrap(env: Any) -> Any:
         for cls in type(env).__mro__:
             if cls.__name__ not in _TRANSPARENT and vars(cls).keys() & {"step", "reset"}:
                 raise ValueError(
-                    f"The wrapper {type(env).__name__} may change observations, actions or rewards, which the "
-                    "table leaves out. For the model without its wrappers, pass env.unwrapped."
+                    f"The wrapper {type(env).__name__} may change observations, actions or rewards, which "
+                    "the table leaves out. For the model without its wrappers, pass env.unwrapped."
                 )
         env = env.env
     return core

@@ -84,8 +84,8 @@ def to_sparse(mdp: Model) -> SparseMDP | RaggedMDP:
             return _from_nonzeros(mdp)
         if not mdp._fits_matrix:
             raise ValueError(
-                f"The nonzeros of a traced {type(mdp).__name__} are unknown, and its {S:,} states are too many "
-                "to list them all. Call to_sparse outside the transform, or solve the model as it is."
+                f"The nonzeros of a traced {type(mdp).__name__} are unknown, and its {S:,} states are too "
+                "many to list them all. Call to_sparse outside the transform, or solve the model as it is."
             )
         full = to_dense(mdp)
         _require_room(mdp, S * A * S, 4 + mdp.dtype.itemsize)

@@ -32,8 +32,8 @@ def from_transitions(
         first appearance, unless all are numbers, which are sorted.
 
     Example:
-        >>> rows = [("in", "stay", "in", 2 / 3, 4), ("in", "stay", "out", 1 / 3, 4), ("in", "quit", "out", 1, 10)]
-        >>> mdp, states, actions = jaxdp.from_transitions(rows)
+        >>> rows = [("in", "stay", "in", 2 / 3, 4), ("in", "stay", "out", 1 / 3, 4)]
+        >>> mdp, states, actions = jaxdp.from_transitions([*rows, ("in", "quit", "out", 1, 10)])
         >>> states, actions, mdp.terminal
         (['in', 'out'], ['stay', 'quit'], Array([False,  True], dtype=bool))
     """
