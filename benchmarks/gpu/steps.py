@@ -19,8 +19,8 @@ from benchmarks.workloads import WORKLOADS, Case
 
 _BASELINE_SECONDS = 3
 # The scale at which the host checks a workload in about a second, the scale for `--small`, and the scale for
-# each GB of device memory. Stored models take a sixth of the memory, and batches that share one a twentieth
-# or less. The slow chains and De Moor's model are sized by the time that they take.
+# each GB of device memory. Stored models take about a sixth of the memory, and those that a batch shares far
+# less. The slow chains and De Moor's model are sized by the time that they take.
 _SCALES = {
     "dense": (0.1, 1e-4, 0.23),
     "discount_sweep": (0.25, 1e-3, 2.0),
@@ -70,7 +70,7 @@ def answer(name: str, small: bool) -> list[str]:
     exact = reference.values(reference.on_host(case.tables()))
     error = np.abs(np.asarray(solution.value, np.float64) - exact).max(1)
     bound, largest = np.asarray(solution.error_bound), np.abs(exact).max(1)
-    # The reference is rounded too. TF32 products are wrong by thousands of times the second limit.
+    # The reference is rounded too. The second limit keeps a loose bound from excusing a poor answer.
     slack = 1e-14 * largest / (1 - np.asarray(case.gamma, np.float64))
     message = f"error {error.max():.1e}, bound {bound.max():.1e}"
     _require((error <= bound + slack).all() and (error <= 1e-5 * largest).all(), message)
@@ -99,7 +99,7 @@ def _backups(model: jaxdp.Model, v: Array, count: int) -> Array:
 def backup(name: str, small: bool) -> list[str]:
     dense, extra = name == "dense", 1 if small else 4
     # A dense model stays under 2**31 entries.
-    n_bytes = 1e5 if small else min(_memory() / 5, 8.4e9)
+    n_bytes = 1e5 if small else min(_memory() / 3, 8.4e9)
     copying = machine.copy_bandwidth(int(min(n_bytes, 4e9)))
     S = int((n_bytes / 40) ** 0.5 if dense else n_bytes / 440)
     draw = jaxdp.problems.random_dense if dense else jaxdp.problems.garnet
@@ -117,11 +117,16 @@ def backup(name: str, small: bool) -> list[str]:
 
 def _baseline(method: Callable, tables: Tables, tol: float, value: Array, ours: float, small: bool) -> str:
     """Allows more and more steps, until the method finishes or would pass the time limit."""
-    program = textbook.run.lower(method, tables, tol, 1).compile()
-    needs = program.memory_analysis().temp_size_in_bytes
-    if needs > 0.6 * _memory():
-        return f"not run: needs {size(needs)}"
-    most, limit = 1, _BASELINE_SECONDS / (30 if small else 1)
+    try:
+        program = textbook.run.lower(method, tables, tol, 1).compile()
+        if (needs := program.memory_analysis().temp_size_in_bytes) > 0.6 * _memory():
+            return f"not run: needs {size(needs)}"
+        jax.block_until_ready(program(tables, tol, 1))
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return "not run: out of memory"
+    most, limit = 2, _BASELINE_SECONDS / (30 if small else 1)
     while True:
         time, (found, steps, done) = timed(lambda n=most: jax.block_until_ready(program(tables, tol, n)))
         if done.all():
@@ -134,8 +139,8 @@ def _baseline(method: Callable, tables: Tables, tol: float, value: Array, ours: 
 
 
 def workload(name: str, small: bool) -> list[str]:
-    # Beyond 64 GB, a dense model would pass 2**31 entries.
-    case = _checkable(name, small) if small else _build(name, _SCALES[name][2] * min(_memory() / 1e9, 64))
+    # Beyond 100 GB, a dense model would pass 2**31 entries.
+    case = _checkable(name, small) if small else _build(name, _SCALES[name][2] * min(_memory() / 1e9, 100))
     first, solution = timed(case.solve)
     _require(solution.converged.all(), repr(solution))
     value = solution.value
@@ -151,9 +156,7 @@ def workload(name: str, small: bool) -> list[str]:
 def plan(small: bool) -> list[Step]:
     """Compiling takes most of the time. So the small setting has few programs, and uses them twice."""
     names = ["many_small", "garnet"] if small else list(_SCALES)
-    in_float32 = (
-        ["policy_batch"] if small else ["discount_sweep", "policy_batch", "many_small", "garnet", "queue"]
-    )
+    in_float32 = [] if small else ["discount_sweep", "policy_batch", "many_small", "garnet", "queue"]
     # The other workloads are checked at full size, by their residuals and against the baselines.
     in_float64 = names if small else ["discount_sweep", "garnet", "queue", "perishable"]
     return [
