@@ -19,7 +19,8 @@ MAP = [
     "S.......",
 ]
 TERRAIN = {"road": "S.", "grass": ",", "mud": "~"}
-TRUE_COSTS = np.array([1.5, 2.5, 5.0])
+# A step earns up to log 4 of entropy, so at much lower costs the demonstrator would wander and never end.
+TRUE_COSTS = np.array([2.5, 3.0, 4.0])
 FEATURES = np.array([[cell in marks for marks in TERRAIN.values()] for cell in "".join(MAP)], float)
 
 
@@ -32,8 +33,8 @@ def behaviour(world, costs):
 
 @jax.jit
 def demonstrate(key, world, policy):
-    """How often each action is taken in each state, over 500 episodes."""
-    runs = jax.vmap(lambda key: jaxdp.simulate(key, world, policy, horizon=50))(jax.random.split(key, 500))
+    """How often each action is taken in each state, over 2,000 episodes."""
+    runs = jax.vmap(lambda key: jaxdp.simulate(key, world, policy, horizon=50))(jax.random.split(key, 2000))
     states = runs.states[:, :-1]
     return jnp.zeros(policy.shape).at[states, runs.actions].add(1.0 * ~world.terminal[states])
 
@@ -52,7 +53,7 @@ def learn(world, counts):
         update, state = optimiser.update(gradient, state)
         return (optax.apply_updates(costs, update), state), value
 
-    costs = jnp.full(len(TERRAIN), 2.0)
+    costs = jnp.full(len(TERRAIN), 5.0)
     (costs, _), losses = jax.lax.scan(step, (costs, optimiser.init(costs)), length=300)
     return costs, losses
 

@@ -13,7 +13,7 @@ GAMMA, STATES, EPISODES, STEPS = 0.95, 6, 200, 20
 
 
 def river():
-    """Drifting left is sure, and pays a little at the mouth. Swimming right is hard, and pays at the source."""
+    """Drifting left is sure and pays a little at the mouth. Swimming right is hard and pays at the source."""
     P, R = np.zeros((STATES, 2, STATES)), np.zeros((STATES, 2))
     for s in range(STATES):
         left, right = max(s - 1, 0), min(s + 1, STATES - 1)

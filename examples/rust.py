@@ -64,6 +64,8 @@ def fit(theta):
         information, gradient = score.T @ (COUNTS[:, None] * score), COUNTS @ score
         step = np.linalg.solve(information, gradient)
         if gradient @ step < 1e-9:
+            # The counts do not pair each choice with its increment, so the outer product lacks their cross
+            # terms. Those have mean 0, but can move the last digit of a standard error.
             return theta, np.sqrt(np.diag(np.linalg.inv(information))), log_p
         for length in 0.5 ** np.arange(30):
             trial = theta + length * step

@@ -33,14 +33,16 @@ def solve_tasks(world, weights):
 def transfer(world, policies, weights):
     """For each task, the policy that is greedy over the given ones, and a value that it is sure to reach."""
 
-    def successor_features(policy):  # psi[k, s, a]: the action values when feature k is the reward.
-        return jax.vmap(lambda feature: jaxdp.evaluate(world.replace(R=feature), policy, GAMMA).q)(FEATURES)
+    def successor_features(feature, policy):  # A policy's action values when a feature is the reward.
+        return jaxdp.evaluate(world.replace(R=feature), policy, GAMMA).q
 
     def improve(w):  # Values are linear in the reward, so a new task needs no solve.
         q = mix(w, psi).max(0)
         return q.argmax(1), q.max(1)
 
-    psi = jax.vmap(successor_features, out_axes=1)(policies)
+    k, i = np.indices((len(FEATURES), len(policies)))
+    psi = jax.vmap(successor_features)(FEATURES[k.ravel()], policies[i.ravel()])
+    psi = psi.reshape(*k.shape, *world.R.shape)  # [feature, policy, s, a]
     return jax.vmap(improve)(weights)
 
 

@@ -153,11 +153,33 @@ def test_inventory_resumes_from_its_checkpoint(run, tmp_path):
         assert results["solution"].value[0] == pytest.approx(-1615.069554, abs=1e-3)
 
 
+def rust_errors(theta, counts):
+    """Outer-product standard errors, by soft policy iteration and central differences."""
+
+    def log_probabilities(theta):
+        x, increments = np.arange(90), [theta[2], theta[3], 1 - theta[2] - theta[3]]
+        keep = sum(p * np.eye(90)[np.minimum(x + j, 89)] for j, p in enumerate(increments))
+        P, R = np.stack([keep, keep[0 * x]]), np.stack([-0.001 * theta[1] * x, np.full(90, -theta[0])])
+        log_policy = np.full((2, 90), np.log(0.5))
+        for _ in range(20):
+            policy = np.exp(log_policy)
+            M, reward = (policy[..., None] * P).sum(0), (policy * (R - log_policy)).sum(0)
+            v = np.linalg.solve(np.eye(90) - 0.9999 * M, reward)
+            q = R + 0.9999 * P @ (v - v[0])
+            log_policy = q - logsumexp(q, axis=0)
+        return np.r_[log_policy.ravel(), np.log(increments)]
+
+    scores = np.array([log_probabilities(theta + d) - log_probabilities(theta - d) for d in 1e-5 * np.eye(4)])
+    return 2e-5 * np.sqrt(np.diag(np.linalg.inv(counts * scores @ scores.T)))
+
+
 def test_rust_matches_the_published_estimates(run):
     results, _ = run("rust", plot=True)
     assert_allclose(results["theta"][:2], [10.075, 2.293], atol=5e-4, rtol=0)
     assert_allclose(results["theta"][2:], [0.3919, 0.5953], atol=5e-5, rtol=0)
-    assert_allclose(results["errors"][:2], [1.582, 0.639], atol=5e-4, rtol=0)
+    # The paper's outer product has cross terms that these counts cannot give. Without them 0.639 is 0.6384.
+    assert_allclose(results["errors"][:2], [1.582, 0.639], atol=1e-3, rtol=0)
+    assert_allclose(results["errors"], rust_errors(results["theta"], example("rust").COUNTS), rtol=1e-5)
     assert_allclose(results["errors"][2:], [0.0075, 0.0075], atol=5e-5, rtol=0)
     assert results["log_likelihood"] == pytest.approx(-3304.155, abs=5e-4)
     assert results["choice"] == pytest.approx(-163.584, abs=5e-4)

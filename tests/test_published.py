@@ -51,7 +51,7 @@ def assert_within(actual, expected, tolerance):
     assert np.abs(np.ravel(actual).astype(float) - np.ravel(expected)).max() <= tolerance
 
 
-def padded(mdp, n_states=70, n_actions=8):
+def padded(mdp, n_states=101, n_actions=51):
     """The same problem at a common size, so that models share a compiled solver.
 
     The added actions are unavailable, and the added states are copies of state 0 that are never entered.
@@ -59,8 +59,12 @@ def padded(mdp, n_states=70, n_actions=8):
     S, A = mdp.n_states, mdp.n_actions
     copied = np.r_[:S, np.zeros(n_states - S, int)]
     mask = np.ones((S, A), bool) if mdp.mask is None else mdp.mask
+    if isinstance(mdp, jaxdp.SparseMDP):
+        P = np.einsum("sak,sakt->sat", mdp.prob, np.eye(S, dtype=mdp.dtype)[np.asarray(mdp.next_state)])
+    else:
+        P = np.asarray(mdp.P)
     return jaxdp.MDP(
-        np.pad(np.asarray(mdp.P)[copied], [(0, 0), (0, n_actions - A), (0, n_states - S)]),
+        np.pad(P[copied], [(0, 0), (0, n_actions - A), (0, n_states - S)]),
         np.pad(np.asarray(mdp.R)[copied], [(0, 0), (0, n_actions - A)]),
         mask=np.pad(np.asarray(mask)[copied], [(0, 0), (0, n_actions - A)]),
         terminal=None if mdp.terminal is None else np.asarray(mdp.terminal)[copied],
@@ -178,7 +182,7 @@ def test_gambler_plays_boldly_against_the_odds(allow_zero):
         bold = np.where(
             s <= 50, 0.4 * bold[np.minimum(2 * s, 100)], 0.4 + 0.6 * bold[np.maximum(2 * s - 100, 0)]
         )
-    solved = Solved(lambda: problems.gambler(0.4, allow_zero=allow_zero), lambda mdp: jaxdp.solve(mdp, 1.0))
+    solved = optimum(lambda: problems.gambler(0.4, allow_zero=allow_zero), 1.0)
     solved.has([0.16, 0.4, 0.64], 1e-12, at=[25, 50, 75])
     solved.has([0.002065624776544316, 0.9643329672271289], 1e-11, at=[1, 99])
     solved.has(bold[:100], 1e-11)
@@ -189,7 +193,7 @@ def test_gambler_plays_boldly_against_the_odds(allow_zero):
 def test_gambler_plays_timidly_with_the_odds(allow_zero):
     """Sutton and Barto, Exercise 4.9, and the gambler's ruin formula."""
     r = 0.45 / 0.55
-    solved = Solved(lambda: problems.gambler(0.55, allow_zero=allow_zero), lambda mdp: jaxdp.solve(mdp, 1.0))
+    solved = optimum(lambda: problems.gambler(0.55, allow_zero=allow_zero), 1.0)
     solved.has((1 - r ** np.arange(100)) / (1 - r**100), 1e-10)
 
 

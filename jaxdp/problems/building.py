@@ -69,7 +69,7 @@ def reals(name: str, values: Any, ndim: int = 1, low: float = -math.inf) -> Any:
 def distribution(name: str, values: Any, ndim: int = 1) -> Any:
     """Probabilities that sum to 1 over the last axis, checked if they are concrete."""
     values = reals(name, values, ndim, low=0)
-    if not is_traced(values) and not np.all(inputs.is_distribution(values)):
+    if not is_traced(values) and (np.abs(values.sum(-1) - 1) > inputs.SUM_TOLERANCE).any():
         raise ValueError(f"{name} must sum to 1{' in each row' * (ndim > 1)}, but sums to {values.sum(-1)}.")
     return values
 
