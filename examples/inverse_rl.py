@@ -75,7 +75,8 @@ def main(plot=None):
 
     if plot:
         walls = np.array([list(row) for row in MAP]) == "#"
-        ax = jaxdp.plot.grid(learned.value, walls.shape, policy=learned.policy, walls=walls, fmt=".0f")
+        arrows = np.where(np.asarray(world.terminal)[:, None], 0, learned.policy)
+        ax = jaxdp.plot.grid(learned.value, walls.shape, policy=arrows, walls=walls, fmt=".0f")
         ax.set_title("The learned soft values and policy")
         ax.figure.savefig(plot, bbox_inches="tight")
     return {"world": world, "costs": costs, "policy": learned.policy}

@@ -267,34 +267,67 @@ def test_access_control(free_at_once, gain):
     solved.has([gain] * 44, 1e-9)
 
 
-@pytest.mark.parametrize(
-    ("life", "lead_time", "issuing", "form", "n_states", "empty", "published_return"),
-    [
-        (2, 1, "lifo", "factored", 121, -1603.597427, -1553),
-        (2, 1, "fifo", "factored", 121, -1510.470056, -1457),
-        (2, 1, "fifo", "events", 121, -1510.470056, -1457),
-        (2, 2, "lifo", "factored", 1331, -1615.069554, -1551),
-        (3, 1, "fifo", "factored", 1331, -1479.058898, -1424),
-        (3, 2, "fifo", "factored", 14641, -1504.697999, -1435),
-        pytest.param(3, 2, "fifo", "events", 14641, -1504.697999, -1435, marks=pytest.mark.full),
-        pytest.param(4, 2, "fifo", "factored", 161051, -1501.964821, -1432, marks=pytest.mark.full),
-    ],
-)
-def test_perishable(life, lead_time, issuing, form, n_states, empty, published_return):
-    """De Moor, Gijsbrechts and Boute (2022), and returns from Farrington, Wong, Li and Utley (2025), Table 3.
+# (life, lead time, issuing): the value of the empty state, which is computed, and the published return.
+# The model is from De Moor, Gijsbrechts and Boute (2022), and the returns from Farrington, Wong, Li and Utley
+# (2025), Table 3. Each is the rounded mean of 10,000 runs that start empty, skip 100 days and sum the next
+# 365. Its standard error is 0.6.
+DE_MOOR = {
+    (2, 1, "lifo"): (-1603.597427, -1553),
+    (2, 1, "fifo"): (-1510.470056, -1457),
+    (2, 2, "lifo"): (-1615.069554, -1551),
+    (3, 1, "fifo"): (-1479.058898, -1424),
+    (3, 2, "fifo"): (-1504.697999, -1435),
+    (4, 2, "fifo"): (-1501.964821, -1432),
+}
+SMALL, MEDIUM, LARGE = list(DE_MOOR)[:4], (3, 2, "fifo"), (4, 2, "fifo")
 
-    The value of the empty state is computed, not published. A published return is the mean of 10,000 runs
-    that start empty, skip 100 days and sum the next 365. Its standard error is 0.6, and it is rounded.
-    """
-    solved = Solved(
-        lambda: problems.perishable(life, lead_time, issuing, form=form), lambda mdp: jaxdp.solve(mdp, 0.99)
-    )
-    assert solved.double.value.shape == (n_states,)
+
+@pytest.mark.parametrize(
+    ("case", "form"),
+    [
+        (MEDIUM, "factored"),
+        *(pytest.param(case, "factored", marks=pytest.mark.full) for case in [*SMALL, LARGE]),
+        *(pytest.param(case, "events", marks=pytest.mark.full) for case in [*SMALL, MEDIUM]),
+    ],
+    ids=str,
+)
+def test_perishable(case, form):
+    empty, published_return = DE_MOOR[case]
+    solved = Solved(lambda: problems.perishable(*case, form=form), lambda mdp: jaxdp.solve(mdp, 0.99))
+    assert solved.double.value.shape == (11 ** (case[0] + case[1] - 1),)
     solved.has(empty, 1e-3)
     with jax.enable_x64(True):
         mdp = solved.double_model
-        for policy in (solved.double.policy, solved.single.policy):
-            skipped, whole = (
-                np.asarray(jaxdp.occupancy(mdp, policy, 0.99, horizon=days)) for days in (100, 465)
-            )
+        for policy in {x.policy.tobytes(): x.policy for x in (solved.double, solved.single)}.values():
+            skipped, whole = (np.asarray(jaxdp.occupancy(mdp, policy, 0.99, horizon=T)) for T in (100, 465))
             assert_within(((whole - skipped) * np.asarray(mdp.R)).sum() / 0.99**100, published_return, 1.5)
+
+
+def expect_from_table(params, v):
+    next_state, prob = params
+    return (prob * v[next_state]).sum(-1)
+
+
+@pytest.mark.parametrize("case", SMALL, ids=str)
+def test_small_perishable_as_a_table(case):
+    """The same figures from the events, tabulated at one size so that these cases share a compiled solver."""
+    with jax.enable_x64(True):
+        mdp = problems.perishable(*case, form="events")
+    state, order, event = np.ogrid[:1331, :11, :101]
+    next_state, prob, reward = mdp.step(jax.device_get(mdp.params), state % mdp.n_states, order, event)
+    R = (prob * reward).sum(-1)
+    # Any demand of 30 or more empties the shelf.
+    next_state, prob = next_state[..., :31], np.add.reduceat(prob, np.arange(31), axis=-1)
+    solved = Solved(
+        lambda: jaxdp.OperatorMDP(expect_from_table, (next_state, prob), R),
+        lambda mdp: jaxdp.solve(mdp, 0.99),
+    )
+    empty, published_return = DE_MOOR[case]
+    solved.has(empty, 1e-3)
+    for solution in (solved.double, solved.single):
+        chosen, here, paid = (np.arange(1331), solution.policy), np.eye(1, 1331)[0], []
+        successors = next_state[chosen].ravel()
+        for _ in range(465):
+            paid.append(here @ R[chosen])
+            here = np.bincount(successors, np.outer(here, prob).ravel(), 1331)
+        assert_within(paid[100:] @ 0.99 ** np.arange(365), published_return, 1.5)
