@@ -23,6 +23,7 @@ from jaxdp.models.base import Model
 from jaxdp.models.dense import MDP
 from jaxdp.models.event import EventMDP
 from jaxdp.models.operator import OperatorMDP
+from jaxdp.models.placement import shard
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.solvers.average import solve_average
 from jaxdp.solvers.bound import error_bound
@@ -59,6 +60,7 @@ __all__ = [
     "plot",
     "policy_iteration",
     "problems",
+    "shard",
     "simulate",
     "solve",
     "solve_average",

@@ -7,16 +7,12 @@ from jax import Array
 
 from jaxdp.models import inputs
 from jaxdp.models.base import Model
-from jaxdp.numerics.arrays import eagerly_if_concrete
 from jaxdp.numerics.autodiff import finite
 
 
 def checked_start(mdp: Model, start: Any) -> Array | None:
     """The user's distribution or state, else the model's distribution, else None."""
-    if start is None:
-        return mdp.start
-    with eagerly_if_concrete(start):
-        return inputs.distribution(start, mdp.n_states, mdp.dtype)
+    return mdp.start if start is None else inputs.distribution(start, mdp.n_states, mdp.dtype)
 
 
 def normalised_start(start: Array | None, terminal: Array, dtype: jnp.dtype) -> tuple[Array, Array]:

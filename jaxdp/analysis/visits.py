@@ -172,7 +172,7 @@ def _occupancy(
         paying = policy_mean(chain.prepared.R, chain.policy) != 0
         alone = jax.ops.segment_sum(jnp.ones_like(classes), classes, len(classes)) == 1
         endless = (classes >= 0) & (paying | ~alone)
-        chain = chain._replace(ended=chain.ended | (classes >= 0))
+        chain = chain.changed(ended=chain.ended | (classes >= 0))
     y, status = _flow(chain, start, start / jnp.where(chain.closed, chain.leak, 1), options, valid)
     status = jnp.where((endless & (y > 0)).any(), Status.UNBOUNDED, status)
     visits = jnp.where(chain.ended, 0, y)[:, None] * as_weights(chain.policy, chain.prepared.R)
@@ -220,10 +220,13 @@ def _stationary(
     # With one class the start is irrelevant. Keeping its transient states in lets derivatives flow to them.
     single = ~terminal.any() & (classes.max() == jnp.where(recurrent, classes, len(classes)).min())
     inside = single | recurrent
-    arrivals, entry = _flow(chain._replace(ended=inside), start, start, options._replace(init=None), valid)
+    arrivals, entry = _flow(chain.changed(ended=inside), start, start, options._replace(init=None), valid)
     covered = inside & ~terminal
-    within = chain._replace(
-        ended=~covered, closed=jnp.array(True), classes=jnp.where(covered, jnp.where(single, 0, classes), -1)
+    within = chain.changed(
+        ended=~covered,
+        closed=jnp.array(True),
+        undiscounted=True,
+        classes=jnp.where(covered, jnp.where(single, 0, classes), -1),
     )
     shares, status = _flow(within, jnp.zeros_like(start), jnp.where(covered, arrivals, 0), options, valid)
     shares = overwrite(jnp.where(terminal, arrivals, shares), ~recurrent, 0.0)

@@ -1,8 +1,9 @@
 """The Markov chain that a policy induces, as a linear system."""
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +41,9 @@ def follow(prepared: Prepared, policy: Policy, ended: Array) -> Model:
     return prepared.model._follow(policy, usable / jnp.where(usable, mass, 1))
 
 
-class Chain(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Chain:
     """Implements `numerics.linear.System`."""
 
     prepared: Prepared
@@ -54,6 +57,11 @@ class Chain(NamedTuple):
     """Whether to solve for a centred part and a gain. No mass may be lost from the states that this covers."""
     classes: Int[Array, " S"] | None = None
     """If given, each state's recurrent class, or -1. Each class then has its own gain."""
+    undiscounted: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether the chain may be closed with no leak at all."""
+
+    def changed(self, **fields: Any) -> "Chain":
+        return dataclasses.replace(self, **fields)
 
     @property
     def model(self) -> Model:
@@ -96,8 +104,19 @@ class Chain(NamedTuple):
         sums = jnp.where(main, jnp.where(main, x, 0).sum(), sums)
         return jnp.where(self.classes >= 0, sums / jnp.maximum(take(sizes, self.classes), 1), 0)
 
-    def factor(self, leak: Array) -> Map:
-        """A direct solver for I - (1 - leak) P."""
+    def heaviest(self, mass: Array) -> Array:
+        """Flags the first state with the most mass in each class."""
+        index = jnp.arange(len(mass))
+        if self.classes is None:
+            return index == jnp.argmax(mass)
+        top = mass == take(jax.ops.segment_max(mass, self.classes, len(mass)), self.classes)
+        first = jax.ops.segment_min(jnp.where(top, index, len(mass)), self.classes, len(mass))
+        return (self.classes >= 0) & (index == take(first, self.classes))
+
+    def factor(self, leak: Array, ended: Array | None = None) -> Map:
+        """A direct solver for I - (1 - leak) P, with the chain also stopped at `ended`."""
+        if ended is not None:
+            return self.changed(ended=self.ended | ended).factor(leak)
         gamma, leaks = 1 - leak, jnp.where(self.ended, 1, leak)
         if self.model._fits_matrix:
             return direct.dense(gamma * follow(self.prepared, self.policy, self.ended)._matrix()[:, 0], leaks)

@@ -20,7 +20,11 @@ from jaxdp.numerics.memory import require_indexable, require_memory
 # The most transitions to store for a whole model, and for one policy, whose table is read far more often.
 _TABLE_ENTRIES = 2**22
 _CHAIN_ENTRIES = 2**24
-_INDEX = jax.ShapeDtypeStruct((), jnp.int32)
+
+
+def _indices() -> list[jax.ShapeDtypeStruct]:
+    """What `step` gets: JAX's default integers. In 64-bit mode, int32 would make `s / 2` a float32."""
+    return [jax.ShapeDtypeStruct((), jnp.result_type(int))] * 3
 
 
 class EventMDP(Tabular):
@@ -76,7 +80,7 @@ class EventMDP(Tabular):
         require_indexable(S, A)
         with eagerly_if_concrete(params):
             params = as_params(params)
-        function, captured, result = lift("step", step, params, _INDEX, _INDEX, _INDEX)
+        function, captured, result = lift("step", step, params, *_indices())
         _check_result(result)
         vars(self).update(params=params, _step=function, _captured=captured, _sizes=(S, A, E))
         require_memory(
@@ -115,7 +119,7 @@ class EventMDP(Tabular):
 
     @property
     def dtype(self) -> jnp.dtype:
-        result = jax.eval_shape(self._step, self._captured, self.params, _INDEX, _INDEX, _INDEX)
+        result = jax.eval_shape(self._step, self._captured, self.params, *_indices())
         return inputs.float_dtype(*result[1:], *jax.tree.leaves(self.params))
 
     def _arguments(self) -> dict[str, Any]:
@@ -155,7 +159,7 @@ class EventMDP(Tabular):
                 jnp.asarray(reward, dtype),
             )
 
-        index = [jnp.asarray(x, jnp.int32) for x in (state, action, event)]
+        index = [jnp.asarray(x, int) for x in (state, action, event)]
         next_state, prob, reward = jnp.vectorize(one)(*index)
         return Outcomes(state, next_state, prob, reward if self._reward_by_outcome else None)
 

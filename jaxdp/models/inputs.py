@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdp.numerics.arrays import is_float, is_traced
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_float, is_traced
 from jaxdp.numerics.autodiff import overwrite
 
 SUM_TOLERANCE = 1e-4
@@ -88,24 +88,26 @@ def flags(name: str, x: Any, shape: tuple[int, ...], axes: str) -> Array | None:
             f"{name} must be a boolean array of shape {axes} = {shape}, but is {x.dtype} of shape {x.shape}. "
             "Pass True and False for every entry, not a list of indices."
         )
-    return cast(x, bool)
+    with eagerly_if_concrete(x):
+        return cast(x, bool)
 
 
 def distribution(start: Any, n_states: int, dtype: Any) -> Array:
     """A start distribution, from itself or one state's index. A traced index out of range gives zeros."""
-    start = as_array("start", start)
-    if start.ndim == 0 and not is_float(start):
-        if not is_traced(start) and not 0 <= start < n_states:
-            raise ValueError(f"start is state {start}, but the states are 0 to {n_states - 1}.")
-        return (jnp.arange(n_states) == indices(start)).astype(dtype)
-    require_shape("start", start, (n_states,), "[S]")
-    start = probabilities(start, dtype)
-    if not is_traced(start) and not is_distribution(start):
-        raise ValueError(
-            f"start must be a distribution or a state's index, but it sums to {float(start.sum()):.6g} and "
-            f"its least entry is {float(start.min()):.6g}."
-        )
-    return start
+    with eagerly_if_concrete(start):
+        start = as_array("start", start)
+        if start.ndim == 0 and not is_float(start):
+            if not is_traced(start) and not 0 <= start < n_states:
+                raise ValueError(f"start is state {start}, but the states are 0 to {n_states - 1}.")
+            return (jnp.arange(n_states) == indices(start)).astype(dtype)
+        require_shape("start", start, (n_states,), "[S]")
+        start = probabilities(start, dtype)
+        if not is_traced(start) and not is_distribution(start):
+            raise ValueError(
+                f"start must be a distribution or a state's index, but it sums to {float(start.sum()):.6g} and "
+                f"its least entry is {float(start.min()):.6g}."
+            )
+        return start
 
 
 def is_distribution(x: Array) -> Array:

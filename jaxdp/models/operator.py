@@ -106,7 +106,9 @@ class OperatorMDP(Model):
         return self._operator(self._captured, self.params, v).astype(self.dtype)
 
     def _survey(self) -> Survey:
-        return Survey(self._expect(jnp.ones(self.n_states, self.dtype)), self._reward, None)
+        # The barrier keeps XLA from working the whole product out, very slowly, while it compiles.
+        ones = jax.lax.optimization_barrier(jnp.ones(self.n_states, self.dtype))
+        return Survey(self._expect(ones), self._reward, None)
 
     def _differences(self, high: Array, low: Array) -> Differences:
         # Single terms are out of reach, so the rounding is measured: a second product, of a rescaled

@@ -17,6 +17,12 @@ class _State(NamedTuple):
     steps: Array
 
 
+def irregular(like: Array) -> Array:
+    """A fixed vector in [-1, 1] that has nothing to do with any model's structure."""
+    index = jnp.arange(1, len(like) + 1, dtype=jnp.uint32) * jnp.uint32(2654435761)
+    return ((index ^ (index >> 15)) * jnp.uint32(2246822519)).astype(like.dtype) / 2.0**31 - 1
+
+
 def bicgstab(
     apply: Callable[[Array], Array], b: Array, norm: Callable[[Array], Array], target: Array, max_steps: Array
 ) -> Array:
@@ -27,7 +33,7 @@ def bicgstab(
     scale = norm(b)
     b = b / scale
     # The usual choice, b itself, is orthogonal to the next residual on a cycle.
-    shadow = b + jnp.max(jnp.abs(b)) * jnp.sin(jnp.arange(len(b), dtype=b.dtype) ** 1.5 + 1) / 8
+    shadow = b + jnp.max(jnp.abs(b)) * irregular(b) / 8
 
     def unfinished(state: _State) -> Array:
         return (state.steps < max_steps) & (state.best_norm * scale > target) & jnp.isfinite(state.rho)

@@ -24,7 +24,7 @@ from jax import Array, lax
 from jaxdp.numerics.arrays import largest, roundoff, select
 from jaxdp.numerics.autodiff import transpose
 from jaxdp.numerics.batching import knowing_batch, where_needed
-from jaxdp.numerics.krylov import bicgstab
+from jaxdp.numerics.krylov import bicgstab, irregular
 
 Map = Callable[[Array], Array]
 
@@ -52,7 +52,10 @@ class System(Protocol):
     def transition(self, batched: Any = None) -> Map: ...
     def plain_transition(self, x: Array) -> Array: ...
     def project(self, x: Array) -> Array: ...
-    def factor(self, leak: Array) -> Map: ...
+    @property
+    def undiscounted(self) -> bool: ...
+    def factor(self, leak: Array, ended: Array | None = None) -> Map: ...
+    def heaviest(self, mass: Array) -> Array: ...
     def working_bytes(self, batched: Any) -> int: ...
 
 
@@ -85,8 +88,8 @@ class _Equation:
     def __init__(self, task: _Task, transposed: bool, batched: Any = None) -> None:
         self.system, self.b, self.mass, self.target, self.max_steps = task
         self.transposed = transposed
-        step = self.system.transition(batched)
-        self.step = transpose(step, self.b) if transposed else step
+        self.forward = self.system.transition(batched)
+        self.step = transpose(self.forward, self.b) if transposed else self.forward
 
     def norm(self, x: Array) -> Array:
         """The norm in which sweeps contract."""
@@ -144,7 +147,75 @@ def _sweep(transposed: bool, batched: Any, task: _Task, x: Array) -> Result:
         return state._replace(x=x, residual=size, steps=state.steps + 1, ok=equation.within(_AIM, x, size))
 
     done = lax.while_loop(unfinished, sweep, _unsolved(x)._replace(ok=task.max_steps == 0))
+    if transposed:
+        # Mass in the wrong one of two barely linked regions leaves almost no residual.
+        size = equation.norm(done.x)
+        harmless = jnp.maximum(task.target, 1e-5 * task.system.leak * size)
+        doubtful = done.ok & (done.residual + roundoff(x.dtype) * size > harmless) & (done.steps > 0)
+        done = done._replace(
+            ok=done.ok & (~doubtful | _mixes(equation, jnp.where(doubtful, done.steps + 16, 0)))
+        )
     return done._replace(gain=equation.gain(done.x), error=done.steps * done.residual)
+
+
+def _mixes(equation: _Equation, most: Array) -> Array:
+    """Whether at most this many sweeps level an irregular vector out, by more than averaging a region would."""
+    level = 1e-2 / len(equation.b) ** 0.5
+
+    def sweep(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        return equation.centre(equation.system.gamma * equation.forward(state[0])), state[1] + 1
+
+    start = (irregular(equation.b), jnp.int32(0))
+    return (
+        largest(lax.while_loop(lambda s: (largest(s[0]) > level) & (s[1] < most), sweep, start)[0]) <= level
+    )
+
+
+def _pinned(equation: _Equation) -> Callable[[Array], tuple[Array, Array]]:
+    """The direct solve at a discount of 1, where the plain system is singular.
+
+    The chain is stopped at the state that it visits most. The gain is the reward of a round trip from there
+    over the trip's length, and the centred part is what is earned beyond the gain until it gets there.
+    """
+    system, ones = equation.system, jnp.ones_like(equation.b)
+    leak = jnp.array(roundoff(ones.dtype) ** 2, ones.dtype)
+    home = system.closed & system.heaviest(transpose(system.factor(leak), ones)(ones))
+    until_home = system.factor(leak, home)
+
+    def trips(b: Array) -> tuple[Array, Array]:
+        x = until_home(jnp.where(home, 0, b))
+        return x, system.project(jnp.where(home, b + equation.forward(x), 0))
+
+    time, trip = trips(ones)
+    # A state that never gets home is in another class, so no one gain fits.
+    time = jnp.where(time.max() * leak < 1e-3, time, jnp.nan)
+
+    def solve(b: Array) -> tuple[Array, Array]:
+        x, reward = trips(b)
+        gain = reward / jnp.where(trip > 0, trip, 1)
+        return x - gain * time, gain
+
+    return solve
+
+
+def _factor(equation: _Equation) -> tuple[Map, Array, Array | None]:
+    """Returns the direct solve for a residual, its solution of the whole problem, and the gain if forward."""
+    system, zero = equation.system, jnp.zeros_like(equation.b)
+    if system.undiscounted:
+        leak, solve = system.leak, _pinned(equation)
+    else:
+        leak = jnp.where(system.closed, jnp.maximum(system.leak, least_leak(zero.dtype)), system.leak)
+        plain = system.factor(leak)
+
+        def solve(b: Array) -> tuple[Array, Array]:
+            x = plain(b)
+            return x, leak * system.project(x)
+
+    if not equation.transposed:
+        return lambda b: solve(b)[0], *solve(equation.b)
+    back = jax.vjp(solve, zero)[1]
+    mass = equation.mass if system.undiscounted else zero
+    return lambda b: back((b, zero))[0], back((equation.source(leak), mass))[0], None
 
 
 def _unsolved(x: Array) -> Result:
@@ -165,16 +236,13 @@ def _escalate(transposed: bool, so_far: Result, task: _Task) -> Result:
     """Alternates an accelerated step with sweeps, which always contract. Both lengthen while progress is slow."""
     equation, system = _Equation(task, transposed), task.system
     n, dtype = len(task.b), task.b.dtype
+    start, gain = so_far.x, None
     if system.has_direct:
-        leak = jnp.where(system.closed, jnp.maximum(system.leak, least_leak(dtype)), system.leak)
-        factored = system.factor(leak)
-        direct = transpose(factored, task.b) if transposed else factored
         # Afresh, because the direct solution is accurate in slow modes that a residual cannot resolve.
-        start, residual = jnp.zeros_like(task.b), equation.source(leak)
-        size = jnp.array(jnp.inf, dtype)
-    else:
-        start, residual = so_far.x, equation.residual(so_far.x)
-        size = equation.norm(residual)
+        direct, start, gain = _factor(equation)
+        start = equation.regauge(start)
+    residual = equation.residual(start)
+    size = equation.norm(residual)
 
     def accelerate(state: _Round, length: Array) -> Array:
         if system.has_direct:
@@ -191,8 +259,6 @@ def _escalate(transposed: bool, so_far: Result, task: _Task) -> Result:
         residual = equation.residual(x)
         size = equation.norm(residual)
         x, residual, size = select(size < state.size, (x, residual, size), state[:3])
-        lost = ~jnp.isfinite(size)
-        residual = jnp.where(lost, equation.centre(task.b), residual)
         quick = size < state.size / 4
         sweeps = jnp.where(quick | equation.within(_ACCEPT, x, size), 0, length)
 
@@ -211,18 +277,27 @@ def _escalate(transposed: bool, so_far: Result, task: _Task) -> Result:
         finished = solved | stalled | (steps >= task.max_steps) | ~jnp.isfinite(size)
         return _Round(x, residual, size, jnp.where(quick, 1, 2) * state.length, steps, finished)
 
-    first = _Round(
-        start, residual, size, jnp.int32(8 if system.has_direct else 64), so_far.steps, jnp.array(False)
-    )
+    if system.has_direct:
+        solved = equation.within(_ACCEPT // 2, start, size) | ~jnp.isfinite(size)
+        first = _Round(start, residual, size, jnp.int32(8), so_far.steps + 1, solved)
+    else:
+        first = _Round(start, residual, size, jnp.int32(64), so_far.steps, size == 0)
     last = lax.while_loop(lambda state: ~state.finished, one_round, first)
     ok = equation.within(_ACCEPT, last.x, last.size)
     norm = equation.norm(last.x)
     error = _AIM * roundoff(dtype) * norm
     if not system.has_direct:
-        amplification = equation.norm(last.x - start) / first.size
+        amplification = equation.norm(last.x - start) / jnp.where(first.size > 0, first.size, 1)
         error = amplification * (last.size + roundoff(dtype) * norm)
         ok &= (error <= _WORST_ERROR * norm) | (last.size <= task.target)
-    return Result(last.x, equation.gain(last.x), last.size, error, last.steps, ok)
+    read = equation.gain(last.x)
+    # The direct gain is the more accurate, unless the factors were of the wrong matrix.
+    gain = (
+        read
+        if gain is None
+        else jnp.where(equation.within(_ACCEPT, last.x, largest(gain - read)), gain, read)
+    )
+    return Result(last.x, gain, last.size, error, last.steps, ok)
 
 
 @partial(jax.jit, static_argnames="transposed")

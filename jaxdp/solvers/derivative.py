@@ -30,11 +30,11 @@ def _tangent(problem: Problem, root: Root, aux: tuple[Policy, Array], push: Push
     chosen, ok = aux
     prepared = problem.prepared
     policy = chosen if isinstance(problem.rule, Best) else problem.rule.policy(root.advantage)
-    chain = problem.chain(policy, prepared.terminal)
+    chain = problem.chain(policy, prepared.terminal).changed(undiscounted=problem.average)
     if problem.criterion is Criterion.TOTAL:
         # Idling counts as ending, but only where it goes on for ever: a state on the way there still moves.
         resting = recurrent_classes(lax.stop_gradient(chain), ok & problem.episodic) >= 0
-        chain = chain._replace(ended=chain.ended | resting)
+        chain = chain.changed(ended=chain.ended | resting)
 
     q = push(
         lambda moved: jnp.where(prepared.live, moved.prepared.action_values(root.centred, moved.gamma), 0)

@@ -146,6 +146,9 @@ def _solve(
     log = Log.empty(history, frozen.prepared.R[:, 0], progress)
     estimate = _search(frozen, limits, method, init, init_policy, log, valid)
     answer = frozen.answer(estimate.centred, estimate.gain)
+    # Numbers below the least normal one are flushed to zero, which the bounds so far leave out.
+    underflow = 64 * jnp.finfo(dtype).tiny * jnp.where(frozen.episodic, len(answer), frozen.horizon)
+    estimate = estimate._replace(bound=estimate.bound + jnp.where(answer.any(), underflow, 0))
     status = _status(frozen, limits, estimate, answer, valid)
     ok = (status == Status.CONVERGED) | (
         keep_last & (status <= Status.PRECISION) & jnp.isfinite(answer).all()

@@ -41,7 +41,7 @@ def exact_fair_bets(problem: Problem) -> Problem:
     return dataclasses.replace(problem, prepared=prepared._replace(reward_error=error))
 
 
-def _idle_actions(prepared: Prepared, free: Array, active: Array) -> Array:
+def _endless(prepared: Prepared, free: Array, active: Array) -> Array:
     """The largest set of `free` pairs that lead only to states that have one."""
 
     def keep_inside(pairs: Array) -> Array:
@@ -58,7 +58,11 @@ def find_endings(problem: Problem) -> Ending:
         return Ending(prepared.terminal, None, never)
     free, dtype = prepared.live & (prepared.R == 0), prepared.R.dtype
     if isinstance(rule, Best):
-        return Ending(prepared.terminal, _idle_actions(prepared, free, active), never)
+        # Gains are otherwise found by policy iteration, which very long episodes could stall first.
+        idle, earning = lax.map(
+            lambda pairs: _endless(prepared, pairs, active), jnp.stack([free, prepared.R > 0])
+        )
+        return Ending(prepared.terminal, idle, earning.any())
     if isinstance(rule, Given):
         policy = rule.given
         size = policy_mean(jnp.where(prepared.live, jnp.abs(prepared.R), 0), policy)
@@ -72,7 +76,7 @@ def find_endings(problem: Problem) -> Ending:
     unbounded = active & ~reach(step, ended, dtype, active).all()
     if not isinstance(rule, Given):
         # Putting off the end at no cost earns entropy without limit.
-        unbounded |= _idle_actions(prepared, free & ~ended[:, None], active).any()
+        unbounded |= _endless(prepared, free & ~ended[:, None], active).any()
     return Ending(ended, None, unbounded)
 
 

@@ -41,6 +41,8 @@ class _Pass(NamedTuple):
     """The envelope at which to stop early."""
     margin: Array
     """What was added to each reward of the second pass."""
+    floor: Array
+    """Second-order rounding of the first pass, which the second ignores where it could repeat for ever."""
     is_first: Array
     active: Array
 
@@ -65,15 +67,20 @@ class _Round(NamedTuple):
     unbounded: Array
 
 
-def _step(problem: Problem, ending: Ending, state: _Round, target: Array) -> linear.Result:
+def _step(problem: Problem, ending: Ending, state: _Round, target: Array, is_first: Array) -> linear.Result:
     A, dtype = problem.prepared.R.shape[1], state.residual.dtype
     policy, ended = state.policy, ending.ended
     if ending.idle is not None:
         policy, ended = jnp.minimum(policy, A - 1), ended | (policy == A)
     # A slight extra discount keeps the system regular for any policy. It slows refinement, and moves no root.
     leak = jnp.maximum(problem.leak, roundoff(dtype) ** 0.75 if problem.average else linear.least_leak(dtype))
-    chain = problem.chain(policy, ended)._replace(gamma=jnp.minimum(problem.gamma, 1 - leak), leak=leak)
-    return linear.solve(chain, state.residual, target=jnp.maximum(target, 1e-7 * largest(state.residual)))
+    chain = problem.chain(policy, ended).changed(gamma=jnp.minimum(problem.gamma, 1 - leak), leak=leak)
+    residual = state.residual
+    if ending.idle is not None:
+        # From above, that discount would favour putting the end off for free. This is the step from far below.
+        depth = jnp.where(is_first & (state.rounds == 1) & ending.idle.any(), largest(state.values.high), 0)
+        residual -= jnp.where(ended, 0, leak * depth)
+    return linear.solve(chain, residual, target=jnp.maximum(target, 1e-7 * largest(residual)))
 
 
 def _bound(problem: Problem, values: Values, envelope: Array) -> tuple[Array, Array]:
@@ -101,8 +108,12 @@ def _converge(problem: Problem, ending: Ending, limits: Limits, task: _Pass) -> 
     def one_round(state: _Round) -> _Round:
         opening = state.rounds == 0  # The residual starts at zero, so this round only looks.
         negligible = u * largest(problem.answer(state.values.high, state.values.gain)) / problem.horizon
-        step = _step(problem, ending, state, jnp.maximum(negligible, task.target / 4))
+        negligible = jnp.maximum(negligible, task.floor)
+        step = _step(problem, ending, state, jnp.maximum(negligible, task.target / 4), task.is_first)
         values = state.values.plus(step.x, step.gain[0])
+        # A policy that earns nothing is worth exactly 0, which steps would approach but never reach.
+        earns = jnp.where(ending.ended, 0, rule.earned(task.R, state.policy)).any()
+        values = jax.tree.map(lambda x: jnp.where(earns | opening, x, 0), values)
         found = advantages(problem, task.R, task.reward_error, values)
         residual, noise = residual_of(found, state.policy)
         excess = jnp.max(jnp.abs(residual) - noise)
@@ -110,6 +121,10 @@ def _converge(problem: Problem, ending: Ending, limits: Limits, task: _Pass) -> 
         # Gains smaller than what the next refinement will change cannot be believed yet.
         contraction = jnp.maximum(excess, 0) / largest(state.residual)
         unsure = jnp.where(contraction < 1 / 16, 2 * contraction * largest(step.x), 0)
+        if ending.idle is not None:
+            # Free moves would chase the last bit of a tie along ever longer routes.
+            least = jnp.where(task.is_first, u**1.5 * largest(values.high), task.floor)
+            unsure += least * episodic.with_stop(ending.idle, False)
         policy, gain = rule.improve(found.advantage, found.noise + unsure, state.policy)
         if not isinstance(rule, Soft):
             policy, gain = select(opening, (state.policy, 0 * gain), (policy, gain))
@@ -167,6 +182,7 @@ def _error_problem(problem: Problem, ending: Ending, limits: Limits, task: _Pass
     margin = jnp.where(problem.episodic, scale / 32, 0)
     exempt = ending.ended[:, None] | (False if ending.idle is None else episodic.with_stop(ending.idle, True))
     answer, bound = _bound(problem, result.values, result.envelope)
+    idles = ending.idle is not None and ending.idle.any()
     wanted = 1024 * u * largest(answer) if limits.tol is None else limits.tol
     return _Pass(
         R=R + jnp.where(exempt, 0, margin),
@@ -175,20 +191,27 @@ def _error_problem(problem: Problem, ending: Ending, limits: Limits, task: _Pass
         values=jax.tree.map(jnp.zeros_like, task.values),
         policy=result.policy,
         log=result.log,
-        target=jnp.where(problem.episodic, margin / 2, 4 * problem.leak * scale),
+        target=jnp.where(problem.episodic, jnp.where(idles, 0, margin / 2), 4 * problem.leak * scale),
+        floor=jnp.where(idles, 64 * u * u * largest(answer), 0),
         margin=margin,
         is_first=jnp.array(False),
         active=task.active & ~result.unbounded & (bound > wanted) & (problem.episodic | ~result.cut_short),
     )
 
 
-def _sharp_bound(problem: Problem, task: _Pass, first: _Round, second: _Round) -> tuple[Array, Array]:
+def _sharp_bound(
+    problem: Problem, ending: Ending, task: _Pass, first: _Round, second: _Round
+) -> tuple[Array, Array]:
     """The bound from the second pass, and whether it shows a refused gain to be real."""
     w = jnp.abs(problem.answer(second.values.high, second.values.gain))
     curvature = problem.rule.error_curvature(first.found.advantage, second.found.advantage, first.policy)
     # A refused action closes a cycle whose gain is rounding noise, and that counts as no gain.
     leftover = jnp.where(second.refused >= 0, 0, second.envelope + curvature).max()
     proved = (leftover <= task.margin) & ~(first.cut_short & (second.refused >= 0).any())
+    if ending.idle is not None:
+        found = second.found
+        exceeds = (found.advantage > 4 * (found.noise + found.rounding + task.floor))[:, :-1] & ending.idle
+        proved &= ~(exceeds.any(1) & (second.refused < 0)).any()
     tail = jnp.where(problem.episodic, jnp.where(proved, 0, jnp.inf), leftover * problem.horizon)
     bound = w.max() + _final_rounding(problem, second.values, w) + tail
 
@@ -214,7 +237,7 @@ def finish(estimate: Estimate, inputs: tuple[Problem, Limits]) -> Estimate:
     zero = jnp.zeros_like(values.gain)
     target = zero if limits.tol is None else limits.tol / problem.horizon / 2
     task = _Pass(
-        R, reward_error, problem.rule, values, estimate.policy, estimate.log, target, zero, jnp.array(True),
+        R, reward_error, problem.rule, values, estimate.policy, estimate.log, target, zero, zero, jnp.array(True),
         ~ending.unbounded,
     )  # fmt: skip
 
@@ -224,17 +247,19 @@ def finish(estimate: Estimate, inputs: tuple[Problem, Limits]) -> Estimate:
         unbounded = result.unbounded
     else:
 
-        def one_pass(task: _Pass, _: None) -> tuple[_Pass, tuple[_Round, Array, Array]]:
+        def one_pass(task: _Pass, _: None) -> tuple[_Pass, tuple[_Round, tuple]]:
             result = _converge(problem, ending, limits, task)
-            return _error_problem(problem, ending, limits, task, result), (result, task.margin, task.active)
+            return _error_problem(problem, ending, limits, task, result), (
+                result,
+                (task.margin, task.floor, task.active),
+            )
 
         # A scan, so that the loop is compiled once for both passes.
-        results, margins, active = lax.scan(one_pass, task, length=2)[1]
+        results, (margin, floor, active) = lax.scan(one_pass, task, length=2)[1]
         result, second = (jax.tree.map(lambda x, i=i: x[i], results) for i in range(2))
         answer, bound = _bound(problem, result.values, result.envelope)
-        sharp, unbounded = _sharp_bound(
-            problem, task._replace(margin=margins[1], active=active[1]), result, second
-        )
+        task = task._replace(margin=margin[1], floor=floor[1], active=active[1])
+        sharp, unbounded = _sharp_bound(problem, ending, task, result, second)
         bound = jnp.fmin(bound, sharp + _final_rounding(problem, result.values, answer))
         unbounded |= ending.unbounded | result.unbounded
     if problem.criterion is Criterion.TOTAL and isinstance(problem.rule, Soft):
@@ -244,7 +269,10 @@ def finish(estimate: Estimate, inputs: tuple[Problem, Limits]) -> Estimate:
 
     advantage, policy = result.found.advantage - result.residual[:, None], result.policy
     if ending.idle is not None:
-        worthless = answer <= jnp.minimum(bound, 16 * u * largest(answer))
+        # Before the values settle, "stop" may not be what idling would earn.
+        unsettled = result.cut_short & (policy == prepared.R.shape[1]).any()
+        bound = jnp.where(unsettled, jnp.inf, bound)
+        worthless = unsettled | (answer <= jnp.minimum(bound, 16 * u * largest(answer)))
         advantage, policy = advantage[:, :-1], episodic.without_stop(policy, ending.idle, worthless)
     return Estimate(
         result.values.high,

@@ -25,6 +25,8 @@ from jaxdp.solvers.rules import Given, Rule, Soft
 _MOST_BACKUPS = 100_000
 # For the average reward, part of each step is held back, or a periodic chain would oscillate for ever.
 _DAMPING = 0.875
+# One model this small is solved as fast by Newton steps alone, and the program compiles sooner.
+_TINY = 32
 
 
 class _Backup(NamedTuple):
@@ -178,6 +180,8 @@ def _run(
 ) -> tuple[Estimate, Array]:
     prepared, rule = problem.prepared, problem.rule
     S, A = prepared.R.shape
+    if method is Method.AUTO and batched is None and S <= _TINY:
+        method = Method.NEWTON
     shared = batched is not None and prepared.model._shared_by(batched[0].prepared.model)
 
     def back_up(centred: Array) -> _Backup:
