@@ -303,11 +303,6 @@ def test_perishable(case, form):
             assert_within(((whole - skipped) * np.asarray(mdp.R)).sum() / 0.99**100, published_return, 1.5)
 
 
-def expect_from_table(params, v):
-    next_state, prob = params
-    return (prob * v[next_state]).sum(-1)
-
-
 @pytest.mark.parametrize("case", SMALL, ids=str)
 def test_small_perishable_as_a_table(case):
     """The same figures from the events, tabulated at one size so that these cases share a compiled solver."""
@@ -318,10 +313,9 @@ def test_small_perishable_as_a_table(case):
     R = (prob * reward).sum(-1)
     # Any demand of 30 or more empties the shelf.
     next_state, prob = next_state[..., :31], np.add.reduceat(prob, np.arange(31), axis=-1)
-    solved = Solved(
-        lambda: jaxdp.OperatorMDP(expect_from_table, (next_state, prob), R),
-        lambda mdp: jaxdp.solve(mdp, 0.99),
-    )
+    # A band found for each case would be part of its structure, so the widest is stated for all.
+    table = next_state, np.broadcast_to(prob, next_state.shape), R
+    solved = Solved(lambda: jaxdp.SparseMDP(*table, bandwidth=1330), lambda mdp: jaxdp.solve(mdp, 0.99))
     empty, published_return = DE_MOOR[case]
     solved.has(empty, 1e-3)
     for solution in (solved.double, solved.single):
