@@ -1,14 +1,29 @@
-"""Settings for the whole suite. Nearly all of its time is compilation, so programs are compiled with little
-optimisation; set JAXDP_TEST_OPTIMISED=1 to test them as users get them."""
+"""Settings for the whole suite.
 
-import os
+Nearly all of its time is compilation. So by default programs are compiled with little optimisation, and the
+largest tables run a subset that covers each row and column. `pytest --full` does neither, and takes an hour.
+"""
 
 import jax
 import numpy as np
 import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
-jax.config.update("jax_disable_most_optimizations", not os.environ.get("JAXDP_TEST_OPTIMISED"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run every table entry, fully optimised")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full: runs only with --full")
+    jax.config.update("jax_disable_most_optimizations", not config.getoption("--full"))
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
 
 
 @pytest.fixture(params=["float32", "float64"])
@@ -22,3 +37,10 @@ def dtype(request):
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def drop_compiled_programs():
+    """Each program maps hundreds of memory regions, and a process may have only so many."""
+    yield
+    jax.clear_caches()

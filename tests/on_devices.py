@@ -1,0 +1,83 @@
+"""Run by test_devices.py in processes of their own, since JAX fixes its devices at start-up."""
+
+import re
+import sys
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import jaxdp
+from tests.models import build
+from tests.test_large import chain, lu_solution
+
+ARRAYS = chain("mixing", 1000).astype(np.float32)
+VALUES, VISITS = lu_solution(ARRAYS, 0.9)
+
+
+def value_and_slope(R, mdp):
+    def first(R):
+        value = jaxdp.solve(mdp.replace(R=R), 0.9).value
+        return value[0], value
+
+    slope, value = jax.grad(first, has_aux=True)(R)
+    return value, slope.sum(1)
+
+
+def agree(found, expected):
+    for part in found.addressable_shards:
+        np.testing.assert_allclose(part.data, expected[part.index], rtol=1e-5, atol=1e-6)
+
+
+def check_model(mdp):
+    program = jax.jit(value_and_slope).lower(mdp.R, mdp).compile()
+    for found, expected in zip(program(mdp.R, mdp), (VALUES, VISITS), strict=True):
+        agree(found, expected)
+    # The compiled program is that of one device: nothing in it has a row for every state and action.
+    whole = re.findall(r"\[1000,2,(?:3|1000)\]|\[2000,1000\]|\[6000[,\]]", program.as_text())
+    assert not whole, set(whole)
+    assert program.memory_analysis().argument_size_in_bytes < 0.6 * sum(
+        x.nbytes for x in jax.tree.leaves((mdp, mdp.R))
+    )
+
+
+def check_batch(mesh):
+    """Half of the members need the careful phase."""
+    arrays, gammas = chain("queue", 40).astype(np.float32), np.float32([0.5, 0.999, 0.999, 0.5] * 2)
+    split = jax.make_array_from_callback((8,), NamedSharding(mesh, PartitionSpec("x")), gammas.__getitem__)
+    mdp = build("dense", arrays)
+    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(lambda g: jaxdp.solve(mdp, g).value[0])))(split)
+    assert not values.sharding.is_fully_replicated
+
+    def exact(shift):
+        return np.array([lu_solution(arrays, float(g) + shift)[0][0] for g in gammas])
+
+    agree(values, exact(0))
+    agree(slopes, (exact(1e-7) - exact(-1e-7)) / 2e-7)
+
+
+def main(what):
+    mesh = jax.make_mesh(
+        (jax.device_count(),), ("x",), (AxisType.Explicit if "explicit" in what else AxisType.Auto,)
+    )
+    if what.endswith("batch"):
+        check_batch(mesh)
+    elif what == "explicit":
+        check_model(build("sparse", jax.device_put(ARRAYS, NamedSharding(mesh, PartitionSpec("x")))))
+    elif what == "example":
+        from examples import sharded
+
+        solution, batch = sharded.main()
+        np.testing.assert_allclose(solution.value, batch.value[-1], rtol=1e-5)
+    else:
+        check_model(jaxdp.shard(build(what, ARRAYS)))
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_disable_most_optimizations", True)
+    what, *cluster = sys.argv[1:]
+    if cluster:
+        jax.distributed.initialize(cluster[0], 2, int(cluster[1]), coordinator_bind_address=cluster[0])
+    assert jax.device_count() == 4
+    for name in what.split(","):
+        main(name)

@@ -1,0 +1,167 @@
+"""Models too large to tabulate, and chains too slow for sweeps, against SciPy's sparse LU."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import sparse
+from scipy.sparse.linalg import spsolve
+
+import jaxdp
+from tests.models import KINDS, Arrays, build
+
+N = 600
+
+
+def chain(name, n=N):
+    """Two actions, which lean opposite ways."""
+    rng, s = np.random.default_rng(0), np.arange(n)[:, None]
+    prob = np.broadcast_to([[0.3, 0.3, 0.4], [0.45, 0.2, 0.35]], (n, 2, 3))
+    R = np.sin(6 * s / n) + 0.05 * rng.random((n, 2)) + 1
+    if name == "corridor":
+        next_state, R = np.minimum(s + np.array([1, 1, 1]), n - 1), (s == n - 1) * np.ones(2)
+    elif name == "cycle":
+        next_state = (s + np.array([1, 1, 1])) % n
+    elif name == "classes":
+        next_state = s % 4 + 4 * rng.integers(n // 4, size=(n, 3))
+        R += s % 4
+    elif name == "mixing":
+        next_state = rng.integers(n, size=(n, 3))
+    else:
+        next_state = np.clip(s + np.array({"wide": [-5, 1, 4]}.get(name, [-1, 0, 1])), 0, n - 1)
+    if name == "shuffled":
+        order = rng.permutation(n)
+        next_state, R = np.argsort(order)[next_state[order]], R[order]
+    next_state = np.broadcast_to(next_state[:, None], prob.shape).astype(np.int32)
+    return Arrays(next_state, prob, R, np.ones((n, 2), bool), np.zeros(n, bool))
+
+
+def lu_solution(arrays, gamma):
+    """The optimal values, and the discounted visits from state 0."""
+    n, n_actions, k = arrays.prob.shape
+    prob = arrays.prob.astype(float) / arrays.prob.sum(-1, keepdims=True, dtype=float) * ~arrays.terminal[:, None, None]
+    P = sparse.csr_array((prob.ravel(), (np.repeat(np.arange(n * n_actions), k), arrays.next_state.ravel())), (n * n_actions, n))
+    R, policy = arrays.R * ~arrays.terminal[:, None], np.zeros(n, int)
+    while True:
+        system = sparse.eye_array(n) - gamma * P[np.arange(n) * n_actions + policy]
+        v = spsolve(system.tocsc(), R[np.arange(n), policy].astype(float))
+        q = R + gamma * (P @ v).reshape(n, n_actions)
+        better = q.max(1) > q[np.arange(n), policy] + 1e-13 * np.abs(v).max()
+        if not better.any():
+            return v, spsolve(system.T.tocsc(), np.eye(1, n)[0]) * ~arrays.terminal
+        policy = np.where(better, q.argmax(1), policy)
+
+
+def check(mdp, arrays, gamma, accuracy):
+    solution, slope = _solve_and_differentiate(mdp, mdp.R, gamma)
+    v, visits = lu_solution(arrays, float(gamma))
+    assert solution.converged
+    error = np.abs(solution.value - v).max()
+    assert error <= solution.error_bound + 1e-11 * np.abs(v).max()  # The reference rounds too.
+    assert error <= accuracy * np.abs(v).max()
+    assert np.abs(slope.sum(1) - visits).sum() <= 50 * accuracy * visits.sum()
+
+
+@jax.jit
+def _solve_and_differentiate(mdp, R, gamma):
+    def first(R):
+        solution = jaxdp.solve(mdp.replace(R=R), gamma)
+        return solution.value[0], solution
+
+    slope, solution = jax.grad(first, has_aux=True)(R)
+    return solution, slope
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_slow_chains_with_no_band(kind, dtype):
+    """Built from traced indices, so sparse models too must do without a direct solve."""
+    accuracy = 2e-5 if dtype == np.float32 else 1e-10
+    traced = jax.jit(lambda arrays: build(kind, arrays))
+    for name in ("corridor", "cycle", "classes", "mixing", "queue", "shuffled"):
+        arrays = chain(name).astype(dtype)
+        check(traced(arrays), arrays, dtype.type(0.99 if dtype == np.float32 and kind == "operator" else 0.999), accuracy)
+    arrays = chain("mixing").astype(dtype)
+    arrays = arrays._replace(terminal=np.arange(N) % 20 == 1)
+    check(traced(arrays), arrays, dtype.type(1), accuracy)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "width"), [("sparse", "queue", 1), ("sparse", "wide", 6), ("event", "cycle", 2), ("sparse", "shuffled", 1)]
+)
+def test_banded_chains(kind, name, width):
+    arrays = chain(name, 5000).astype(np.float32)
+    mdp = build(kind, arrays)
+    assert mdp._band.width == width
+    check(mdp, arrays, np.float32(0.9999), 2e-5)
+
+
+def test_a_slow_queue_in_the_long_run():
+    """With a drift this slight, the uniform distribution is within rounding of being stationary."""
+    n, up, down = 500, np.float32(0.3), np.float32(0.3001)
+    arrays = chain("queue", n)._replace(prob=np.broadcast_to([down, 1 - up - down, up], (n, 2, 3)))
+    mdp, exact = build("sparse", arrays.astype(np.float32)), (float(up) / float(down)) ** np.arange(n)
+    exact /= exact.sum()
+    np.testing.assert_allclose(jaxdp.stationary_distribution(mdp, np.zeros(n, int)), exact, rtol=2e-4)
+    value, slope = jax.jit(jax.value_and_grad(lambda R: jaxdp.solve_average(mdp.replace(R=R)).gain[0]))(mdp.R)
+    assert value == pytest.approx(exact @ arrays.R.max(1), rel=1e-5)
+    np.testing.assert_allclose(slope.sum(1), exact, rtol=2e-4)
+
+
+def test_a_band_that_is_wrong_costs_only_time(x64):
+    arrays = chain("wide")
+    check(jax.jit(lambda arrays: build("sparse", arrays, bandwidth=1))(arrays), arrays, np.float64(0.99), 1e-10)
+
+
+def test_corridor_closed_form():
+    solution = jaxdp.solve(build("sparse", chain("corridor", 200)), 0.99)
+    np.testing.assert_allclose(solution.value, 100 * 0.99 ** (199 - np.arange(200)), rtol=2e-6)
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_a_large_ring_needs_memory_in_proportion(kind):
+    n = 100_000
+    R = np.eye(n, 1, dtype=np.float32)
+    arrays = Arrays((np.arange(n, dtype=np.int32)[:, None, None] + 1) % n, np.ones((n, 1, 1), np.float32), R, None, None)
+    mdp = build(kind, arrays)
+    program = jax.jit(jax.value_and_grad(lambda R, mdp: jaxdp.solve(mdp.replace(R=R), 0.9).value[-3])).lower(R, mdp).compile()
+    value, slope = program(R, mdp)
+    assert value == pytest.approx(0.9**3, rel=1e-5)
+    np.testing.assert_allclose(np.roll(slope[:, 0], 3)[:50], 0.9 ** np.arange(50), atol=1e-5)
+    assert program.memory_analysis().temp_size_in_bytes < 500 * n
+
+
+def _shuffle(p, s, a, e):
+    return (7 * s + 13 * e + a) % 1000, jnp.where(e < 1500, p, 1 - p) / 1500, jnp.sin(1.0 * s + a) + e / 3000
+
+
+def test_many_events_are_not_stored(x64):
+    def first(p):
+        return jaxdp.solve(jaxdp.EventMDP(_shuffle, p, n_states=1000, n_actions=2, n_events=3000), 0.9).value[0]
+
+    def exact(p):
+        s, a, e = np.indices((1000, 2, 3000))
+        prob = np.where(e < 1500, p, 1 - p) / 1500
+        R = (prob * (np.sin(s + a) + e / 3000)).sum(-1)
+        P = np.bincount(((2 * s + a) * 1000 + (7 * s + 13 * e + a) % 1000).ravel(), prob.ravel()).reshape(1000, 2, 1000)
+        v = np.zeros(1000)
+        for _ in range(300):
+            v = (R + 0.9 * (P @ v)).max(1)
+        return v[0]
+
+    value, slope = jax.jit(jax.value_and_grad(first))(0.3)
+    assert value == pytest.approx(exact(0.3), rel=1e-10)
+    assert slope == pytest.approx((exact(0.3001) - exact(0.2999)) / 2e-4, rel=1e-6)
+    huge = jaxdp.EventMDP._unchecked(**vars(jaxdp.EventMDP(_shuffle, 0.3, n_states=1000, n_actions=1, n_events=3000)))
+    huge = huge._with(_sizes=(20_000, 10, 3000))
+    program = jax.jit(jax.grad(lambda mdp: jaxdp.solve(mdp, 0.9).value[0])).lower(huge).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 20_000 * 10 * 3000
+
+
+def test_a_batch_that_shares_a_dense_model_does_not_copy_it(x64):
+    arrays = chain("queue", 300)
+    mdp, gammas = build("dense", arrays), 1 - np.logspace(-0.3, -4, 64)
+    program = jax.jit(jax.vmap(jaxdp.solve, (None, 0))).lower(mdp, gammas).compile()
+    values = program(mdp, gammas).value
+    for i in (0, 20, 40, 63):
+        np.testing.assert_allclose(values[i], lu_solution(arrays, gammas[i])[0], rtol=1e-10)
+    assert program.memory_analysis().temp_size_in_bytes < 64 * 300 * 300 * 8 / 2
