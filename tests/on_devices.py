@@ -12,7 +12,14 @@ from tests.models import build
 from tests.test_large import chain, lu_solution
 
 ARRAYS = chain("mixing", 1000).astype(np.float32)
+ARRAYS = ARRAYS._replace(
+    next_state=np.fromfunction(lambda s, a, e: (s * s + 37 * e) % 1000, (1000, 2, 3), dtype=np.int32)
+)
 VALUES, VISITS = lu_solution(ARRAYS, 0.9)
+
+
+def step(params, s, a, e):
+    return (s * s + 37 * e) % 1000, params[a, e], 0.0
 
 
 def value_and_slope(R, mdp):
@@ -64,6 +71,9 @@ def main(what):
         check_batch(mesh)
     elif what == "explicit":
         check_model(build("sparse", jax.device_put(ARRAYS, NamedSharding(mesh, PartitionSpec("x")))))
+    elif what == "event":
+        sizes = {"n_states": 1000, "n_actions": 2, "n_events": 3}
+        check_model(jaxdp.shard(jaxdp.EventMDP(step, ARRAYS.prob[0], R=ARRAYS.R, **sizes)))
     elif what == "example":
         from examples import sharded
 

@@ -40,7 +40,9 @@ def test_soft(kind, dtype):
         assert solution.converged
         assert solution.iterations <= 20
         assert np.abs(solution.value - v).max() <= solution.error_bound + 1e-11 * np.abs(v).max()
-        np.testing.assert_allclose(solution.log_policy, log_policy, 1e-4, (1e-9 + 20 * eps * np.ptp(v) + 20 * eps) / t)
+        np.testing.assert_allclose(
+            solution.log_policy, log_policy, 1e-4, (1e-9 + 20 * eps * np.ptp(v) + 20 * eps) / t
+        )
         cold = run(arrays, gamma, dtype.type(1e-12))
         np.testing.assert_allclose(cold.value, reference.optimum(P, R, float(gamma)), 1e-5, 1e-6)
 
@@ -51,7 +53,9 @@ def test_soft(kind, dtype):
     assert first([[(10, {0: 1})] * 2], 0.99)[0] == pytest.approx(1069.314718056, rel=1e-11 + 100 * eps)
     # At a discount of 1, v = log(exp(v - 1) + exp(-2)).
     for end in (None, [(0, {1: 1})]):
-        assert first([[(-1, {0: 1}), (-2, {1: 1})], end], 1)[0] == pytest.approx(-2 - np.log(1 - np.exp(-1)), rel=10 * eps)
+        assert first([[(-1, {0: 1}), (-2, {1: 1})], end], 1)[0] == pytest.approx(
+            -2 - np.log(1 - np.exp(-1)), rel=10 * eps
+        )
     for stays in ([(0, {0: 1})], [(-0.5, {0: 1})] * 2, [(1, {0: 1})]):
         assert first([[*stays, (-2, {1: 1})], None], 1)[1] == Status.UNBOUNDED
     assert first([[(0, {0: 1})]], 0.9, -1.0)[1] == Status.INVALID
@@ -99,7 +103,10 @@ def test_different_gains_are_named():
 def test_backward_induction(kind, temperature):
     arrays, P, R = endless(3, np.dtype("float32"), restart=True)
     rng = np.random.default_rng(0)
-    rewards, final = (arrays.R + rng.random((2000, S, A))).astype(np.float32), rng.random(S).astype(np.float32)
+    rewards, final = (
+        (arrays.R + rng.random((2000, S, A))).astype(np.float32),
+        rng.random(S).astype(np.float32),
+    )
     options = {"horizon": 2000, "rewards": rewards, "final_value": final, "temperature": temperature}
     solution = jaxdp.backward_induction(build(kind, arrays), 0.9999, **options)
     rewards = np.where(R > -np.inf, rewards, -np.inf)
@@ -120,12 +127,17 @@ def test_occupancy_and_stationary_distribution(kind, dtype):
 
     for seed in range(60):
         arrays = awkward(seed).astype(dtype)
-        policy, start = random_policy(arrays, seed), np.random.default_rng(seed).dirichlet(np.ones(S)).astype(dtype)
+        policy, start = (
+            random_policy(arrays, seed),
+            np.random.default_rng(seed).dirichlet(np.ones(S)).astype(dtype),
+        )
         gamma = dtype.type([0, 0.9, 0.9999, 0.999999][seed % 4])
         visits, shares = run(arrays, policy, gamma, start)
         P = np.nan_to_num(arrays.dense().astype(float))
         P /= np.maximum(P.sum(-1, keepdims=True), 1e-9)
-        weights = policy / np.maximum(policy.sum(1, keepdims=True, dtype=float), 1e-9) * ~arrays.terminal[:, None]
+        weights = (
+            policy / np.maximum(policy.sum(1, keepdims=True, dtype=float), 1e-9) * ~arrays.terminal[:, None]
+        )
         expected = reference.occupancy(P, weights, float(gamma), start)
         tolerance = 2e-5 if dtype == np.float32 else 1e-9
         assert np.abs(visits - expected).sum() <= tolerance * expected.sum(), seed
@@ -154,8 +166,12 @@ def test_the_criteria_agree(kind, x64):
 
     slope, policy = jax.jit(jax.grad(soft_return, has_aux=True))(mdp.R)
     np.testing.assert_allclose(slope, jaxdp.occupancy(mdp, policy, 0.9), atol=1e-12)
-    np.testing.assert_allclose(jaxdp.backward_induction(mdp, 0.9, horizon=300).value[0], jaxdp.solve(mdp, 0.9).value, atol=1e-11)
-    np.testing.assert_allclose(2**-30 * jaxdp.solve(mdp, 1 - 2**-30).value, jaxdp.solve_average(mdp).gain, atol=1e-8)
+    np.testing.assert_allclose(
+        jaxdp.backward_induction(mdp, 0.9, horizon=300).value[0], jaxdp.solve(mdp, 0.9).value, atol=1e-11
+    )
+    np.testing.assert_allclose(
+        2**-30 * jaxdp.solve(mdp, 1 - 2**-30).value, jaxdp.solve_average(mdp).gain, atol=1e-8
+    )
 
     def finite_return(R):
         solution = jaxdp.backward_induction(mdp.replace(R=R), horizon=5, temperature=0.3)
@@ -170,7 +186,9 @@ def test_simulated_returns_match_the_value(kind):
     arrays = padded([[(1, {0: 0.5, 1: 0.5}), (2, {1: 0.7, 2: 0.3})], [(-1, {0: 0.8, 2: 0.2})], None])
     mdp, policy = build(kind, arrays.astype(np.float32)), random_policy(arrays, 1)
     keys = jax.random.split(jax.random.key(0), 20_000)
-    states, actions, rewards, done = jax.device_get(jax.vmap(lambda key: jaxdp.simulate(key, mdp, policy, horizon=60, start=0))(keys))
+    states, actions, rewards, done = jax.device_get(
+        jax.vmap(lambda key: jaxdp.simulate(key, mdp, policy, horizon=60, start=0))(keys)
+    )
     returns = rewards @ 0.9 ** np.arange(60)
     weights = policy * ~arrays.terminal[:, None]
     value = reference.evaluate(np.nan_to_num(arrays.dense()), np.nan_to_num(arrays.R), weights, 0.9)[0]
@@ -185,4 +203,6 @@ def test_simulate_pays_the_reward_that_occurred():
     episode = jaxdp.simulate(jax.random.key(0), mdp, [0, 0], horizon=50)
     assert episode.rewards.tolist() == (4 * episode.states[1:]).tolist()
     with pytest.raises(ValueError, match="cannot be sampled"):
-        jaxdp.simulate(jax.random.key(0), jaxdp.OperatorMDP(lambda _, v: v[:, None], (), [[0]]), [0], horizon=1)
+        jaxdp.simulate(
+            jax.random.key(0), jaxdp.OperatorMDP(lambda _, v: v[:, None], (), [[0]]), [0], horizon=1
+        )

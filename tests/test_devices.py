@@ -13,7 +13,12 @@ def start(n_devices, *arguments):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(n_devices), "JAX_PLATFORMS": "cpu"}
     command = [sys.executable, "-m", "tests.on_devices", *arguments]
     return subprocess.Popen(
-        command, cwd=Path(__file__).parents[1], env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        command,
+        cwd=Path(__file__).parents[1],
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
     )
 
 
@@ -27,7 +32,9 @@ def finish(*processes):
             process.kill()
 
 
-@pytest.mark.parametrize("what", ["dense,sparse", "event,operator", "explicit", "batch", "explicit batch", "example"])
+@pytest.mark.parametrize(
+    "what", ["dense,sparse", "event,operator", "explicit", "batch", "explicit batch", "example"]
+)
 def test_four_devices(what):
     finish(start(4, what))
 

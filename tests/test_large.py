@@ -39,8 +39,15 @@ def chain(name, n=N):
 def lu_solution(arrays, gamma):
     """The optimal values, and the discounted visits from state 0."""
     n, n_actions, k = arrays.prob.shape
-    prob = arrays.prob.astype(float) / arrays.prob.sum(-1, keepdims=True, dtype=float) * ~arrays.terminal[:, None, None]
-    P = sparse.csr_array((prob.ravel(), (np.repeat(np.arange(n * n_actions), k), arrays.next_state.ravel())), (n * n_actions, n))
+    prob = (
+        arrays.prob.astype(float)
+        / arrays.prob.sum(-1, keepdims=True, dtype=float)
+        * ~arrays.terminal[:, None, None]
+    )
+    P = sparse.csr_array(
+        (prob.ravel(), (np.repeat(np.arange(n * n_actions), k), arrays.next_state.ravel())),
+        (n * n_actions, n),
+    )
     R, policy = arrays.R * ~arrays.terminal[:, None], np.zeros(n, int)
     while True:
         system = sparse.eye_array(n) - gamma * P[np.arange(n) * n_actions + policy]
@@ -79,14 +86,20 @@ def test_slow_chains_with_no_band(kind, dtype):
     traced = jax.jit(lambda arrays: build(kind, arrays))
     for name in ("corridor", "cycle", "classes", "mixing", "queue", "shuffled"):
         arrays = chain(name).astype(dtype)
-        check(traced(arrays), arrays, dtype.type(0.99 if dtype == np.float32 and kind == "operator" else 0.999), accuracy)
+        check(
+            traced(arrays),
+            arrays,
+            dtype.type(0.99 if dtype == np.float32 and kind == "operator" else 0.999),
+            accuracy,
+        )
     arrays = chain("mixing").astype(dtype)
     arrays = arrays._replace(terminal=np.arange(N) % 20 == 1)
     check(traced(arrays), arrays, dtype.type(1), accuracy)
 
 
 @pytest.mark.parametrize(
-    ("kind", "name", "width"), [("sparse", "queue", 1), ("sparse", "wide", 6), ("event", "cycle", 2), ("sparse", "shuffled", 1)]
+    ("kind", "name", "width"),
+    [("sparse", "queue", 1), ("sparse", "wide", 6), ("event", "cycle", 2), ("sparse", "shuffled", 1)],
 )
 def test_banded_chains(kind, name, width):
     arrays = chain(name, 5000).astype(np.float32)
@@ -109,7 +122,9 @@ def test_a_slow_queue_in_the_long_run():
 
 def test_a_band_that_is_wrong_costs_only_time(x64):
     arrays = chain("wide")
-    check(jax.jit(lambda arrays: build("sparse", arrays, bandwidth=1))(arrays), arrays, np.float64(0.99), 1e-10)
+    check(
+        jax.jit(lambda arrays: build("sparse", arrays, bandwidth=1))(arrays), arrays, np.float64(0.99), 1e-10
+    )
 
 
 def test_corridor_closed_form():
@@ -121,9 +136,15 @@ def test_corridor_closed_form():
 def test_a_large_ring_needs_memory_in_proportion(kind):
     n = 100_000
     R = np.eye(n, 1, dtype=np.float32)
-    arrays = Arrays((np.arange(n, dtype=np.int32)[:, None, None] + 1) % n, np.ones((n, 1, 1), np.float32), R, None, None)
+    arrays = Arrays(
+        (np.arange(n, dtype=np.int32)[:, None, None] + 1) % n, np.ones((n, 1, 1), np.float32), R, None, None
+    )
     mdp = build(kind, arrays)
-    program = jax.jit(jax.value_and_grad(lambda R, mdp: jaxdp.solve(mdp.replace(R=R), 0.9).value[-3])).lower(R, mdp).compile()
+    program = (
+        jax.jit(jax.value_and_grad(lambda R, mdp: jaxdp.solve(mdp.replace(R=R), 0.9).value[-3]))
+        .lower(R, mdp)
+        .compile()
+    )
     value, slope = program(R, mdp)
     assert value == pytest.approx(0.9**3, rel=1e-5)
     np.testing.assert_allclose(np.roll(slope[:, 0], 3)[:50], 0.9 ** np.arange(50), atol=1e-5)
@@ -136,13 +157,17 @@ def _shuffle(p, s, a, e):
 
 def test_many_events_are_not_stored(x64):
     def first(p):
-        return jaxdp.solve(jaxdp.EventMDP(_shuffle, p, n_states=1000, n_actions=2, n_events=3000), 0.9).value[0]
+        return jaxdp.solve(jaxdp.EventMDP(_shuffle, p, n_states=1000, n_actions=2, n_events=3000), 0.9).value[
+            0
+        ]
 
     def exact(p):
         s, a, e = np.indices((1000, 2, 3000))
         prob = np.where(e < 1500, p, 1 - p) / 1500
         R = (prob * (np.sin(s + a) + e / 3000)).sum(-1)
-        P = np.bincount(((2 * s + a) * 1000 + (7 * s + 13 * e + a) % 1000).ravel(), prob.ravel()).reshape(1000, 2, 1000)
+        P = np.bincount(((2 * s + a) * 1000 + (7 * s + 13 * e + a) % 1000).ravel(), prob.ravel()).reshape(
+            1000, 2, 1000
+        )
         v = np.zeros(1000)
         for _ in range(300):
             v = (R + 0.9 * (P @ v)).max(1)
@@ -151,7 +176,9 @@ def test_many_events_are_not_stored(x64):
     value, slope = jax.jit(jax.value_and_grad(first))(0.3)
     assert value == pytest.approx(exact(0.3), rel=1e-10)
     assert slope == pytest.approx((exact(0.3001) - exact(0.2999)) / 2e-4, rel=1e-6)
-    huge = jaxdp.EventMDP._unchecked(**vars(jaxdp.EventMDP(_shuffle, 0.3, n_states=1000, n_actions=1, n_events=3000)))
+    huge = jaxdp.EventMDP._unchecked(
+        **vars(jaxdp.EventMDP(_shuffle, 0.3, n_states=1000, n_actions=1, n_events=3000))
+    )
     huge = huge._with(_sizes=(20_000, 10, 3000))
     program = jax.jit(jax.grad(lambda mdp: jaxdp.solve(mdp, 0.9).value[0])).lower(huge).compile()
     assert program.memory_analysis().temp_size_in_bytes < 20_000 * 10 * 3000

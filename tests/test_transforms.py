@@ -157,12 +157,16 @@ def test_jacfwd_and_hessian(name, kind, x64):
     np.testing.assert_allclose(both[:-1], hessian, rtol=1e-5, atol=1e-4)
 
 
-@pytest.mark.parametrize(("outer", "inner"), [(jax.jacrev, jax.jacrev), (jax.jacfwd, jax.jacfwd), (jax.jacrev, jax.jacfwd)])
+@pytest.mark.parametrize(
+    ("outer", "inner"), [(jax.jacrev, jax.jacrev), (jax.jacfwd, jax.jacfwd), (jax.jacrev, jax.jacfwd)]
+)
 def test_other_orders_of_second_derivative(outer, inner, x64):
     loss, expected = losses("soft", "dense")
     fixed = THETAS[0].copy()
     direction = np.array([1.0, 0.0, 0.5, -0.3])
-    truth = reference.derivative(lambda x: reference.derivative(lambda y: expected(fixed + y[0] * direction), x), np.zeros(1))
+    truth = reference.derivative(
+        lambda x: reference.derivative(lambda y: expected(fixed + y[0] * direction), x), np.zeros(1)
+    )
 
     def along(x):
         arrays, policy, _, temperature = inputs(fixed + x * direction, jnp)

@@ -1,6 +1,7 @@
 """What every kind of model is: an immutable pytree that offers solvers a few private operations."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -187,6 +188,10 @@ class Model(ABC):
     def _row(self, state: Array, action: Array) -> Outcomes | None:
         """The outcomes of one pair, if they can be listed."""
         return None
+
+    def _as_chain(self) -> Callable[[Array], Array]:
+        """`_expect` of a one-action model, as a map from `[S]` to `[S]`."""
+        return lambda v: self._expect(v)[:, 0]
 
     def _compact(self) -> "Model":
         """The same transitions in the form that is fastest to solve."""

@@ -44,7 +44,7 @@ def follow(prepared: Prepared, policy: Policy, ended: Array) -> Model:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Chain:
-    """Implements `numerics.linear.System`."""
+    """Implements `numerics.equation.System`."""
 
     prepared: Prepared
     policy: Policy
@@ -91,8 +91,7 @@ class Chain:
         """The map x -> P x, in its fastest form."""
         if not self.is_gathered(batched):
             return self.plain_transition
-        rows = follow(self.prepared, self.policy, self.ended)
-        return lambda x: rows._expect(x)[:, 0]
+        return follow(self.prepared, self.policy, self.ended)._as_chain()
 
     def project(self, x: Array) -> Array:
         if self.classes is None:

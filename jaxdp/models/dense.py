@@ -1,7 +1,10 @@
 """The model that stores every transition probability."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -92,9 +95,11 @@ class MDP(Tabular):
     def _expect(self, v: Array) -> Array:
         return matmul(self.P, v)
 
+    def _as_chain(self) -> Callable[[Array], Array]:
+        return functools.partial(matmul, self.P[:, 0])  # Dropping the axis inside a loop costs XLA a copy.
+
     def _mass(self) -> Array:
-        # A negative entry makes the sum huge. Unlike a `where`, this fuses into one pass with the sum.
-        return jnp.maximum(self.P, lax.stop_gradient(-1e30 * self.P - 1e-30)).sum(-1)
+        return _penalised(self.P).sum(-1)
 
     def _sum(self, term: Term) -> Any:
         def columns(first: Array | int, width: int) -> Outcomes:
@@ -135,6 +140,15 @@ class MDP(Tabular):
 
     def _matrix(self) -> Array:
         return self.P
+
+
+@jax.custom_jvp
+def _penalised(P: Array) -> Array:
+    """P, with negative entries made huge. Unlike a `where`, this fuses into one pass with a sum."""
+    return jnp.maximum(P, -1e30 * P)
+
+
+_penalised.defjvp(lambda primals, tangents: (_penalised(*primals), tangents[0]))
 
 
 def _check_shapes(P: tuple[int, ...], R: tuple[int, ...]) -> None:

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxdp.models.chain import Chain
 from jaxdp.numerics.autodiff import transpose
-from jaxdp.numerics.linear import least_leak
+from jaxdp.numerics.equation import least_leak
 
 
 def fixed_point(update: Callable[[Array], Array], states: Array, active: Array) -> Array:

@@ -35,7 +35,7 @@ def shard(mdp: Kind, devices: Sequence[Any] | None = None) -> Kind:
             f"{mdp.n_states:,} states cannot be divided evenly among {mesh.size} devices. Add "
             f"{-mdp.n_states % mesh.size} states that nothing leads to, or use fewer devices."
         )
-    if not any(leaf.shape[:1] == (mdp.n_states,) for leaf in jax.tree.leaves(mdp)):
+    if mdp._reward is None and mdp.mask is None:
         # A model that computes its transitions needs some array for the division of work to follow.
         mdp = mdp._with(mask=np.ones((mdp.n_states, mdp.n_actions), bool))
 

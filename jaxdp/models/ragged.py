@@ -86,6 +86,9 @@ class RaggedMDP(Tabular):
         sums = [sum_stored(term, table) for table in self._tables]
         return jax.tree.map(lambda *parts: take(jnp.concatenate(parts), self._position), *sums)
 
+    def _at_origin(self, v: Array, outcomes: Outcomes) -> Array:
+        return take(v, outcomes.state)
+
     def _row(self, state: Array, action: Array) -> Outcomes:
         position, rows = self._position[state, action], []
         for table in self._tables:

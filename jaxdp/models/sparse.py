@@ -12,8 +12,8 @@ from jaxtyping import Float, Int
 from jaxdp.models import band, checks, inputs
 from jaxdp.models.base import Model, Outcomes
 from jaxdp.models.prepared import prepare
-from jaxdp.models.tabular import Tabular, Term, sum_outcomes
-from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, pick
+from jaxdp.models.tabular import BLOCK_ENTRIES, WRITTEN_OUT, Tabular, Term, sum_outcomes
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, pick, take
 from jaxdp.numerics.autodiff import finite
 
 
@@ -128,6 +128,17 @@ class SparseMDP(Tabular):
     def _sum(self, term: Term) -> Any:
         state = jnp.arange(self.n_states)[:, None, None]
         return sum_stored(term, Outcomes(state, self.next_state, self.prob, self._paid()))
+
+    @property
+    def _product_terms(self) -> int:
+        return self._n_outcomes if self._in_one_block else self._terms
+
+    @property
+    def _in_one_block(self) -> bool:
+        return WRITTEN_OUT < self._n_outcomes <= 128 and self.prob.size <= BLOCK_ENTRIES
+
+    def _expect(self, v: Array) -> Array:
+        return (self.prob * take(v, self.next_state)).sum(-1) if self._in_one_block else super()._expect(v)
 
     def _paid(self) -> Array | None:
         return self._reward if self._reward_by_outcome else None

@@ -18,13 +18,13 @@ Columns = Callable[[Array | int, int], Outcomes]
 
 # XLA stores a gather before it reduces it, but fuses a written-out sum. That is five times faster on a CPU.
 WRITTEN_OUT = 8
-_BLOCK_ENTRIES = 2**21
+BLOCK_ENTRIES = 2**21
 
 
 def block_width(n_rows: int, n_outcomes: int) -> int:
     """How many outcomes of every row to take at a time: few enough to bound both memory and rounding."""
     width = n_outcomes if n_outcomes <= 64 else max(32, math.isqrt(n_outcomes) // 2)
-    return max(1, min(width, _BLOCK_ENTRIES // n_rows))
+    return max(1, min(width, BLOCK_ENTRIES // n_rows))
 
 
 def sum_outcomes(term: Term, columns: Columns, n_rows: int, n_outcomes: int, written_out: bool) -> Any:
@@ -85,6 +85,10 @@ class Tabular(Model):
     def _expect(self, v: Array) -> Array:
         return self._sum(lambda o: o.prob * take(v, o.next_state))
 
+    def _at_origin(self, v: Array, outcomes: Outcomes) -> Array:
+        """`v[outcomes.state]`."""
+        return v[:, None, None]
+
     def _mass(self) -> Array:
         def checked(o: Outcomes) -> Array:
             outside = (o.next_state < 0) | (o.next_state >= self.n_states)
@@ -114,8 +118,8 @@ class Tabular(Model):
 
     def _differences(self, high: Array, low: Array) -> Differences:
         def terms(o: Outcomes) -> tuple[Array, ...]:
-            coarse = take(high, o.next_state) - take(high, o.state)
-            fine = take(low, o.next_state) - take(low, o.state)
+            coarse = take(high, o.next_state) - self._at_origin(high, o)
+            fine = take(low, o.next_state) - self._at_origin(low, o)
             size = jnp.abs(coarse) + jnp.abs(fine)
             return o.prob, o.prob * (coarse + fine), o.prob * size, (o.prob != 0).astype(o.prob.dtype)
 

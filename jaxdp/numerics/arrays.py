@@ -41,12 +41,27 @@ def take(v: Array, index: Array) -> Array:
 
 def pick(table: Array, column: Array) -> Array:
     """`table[s, column[s]]` for every row s."""
-    return jax.vmap(take)(table, column)
+    S, A = table.shape[:2]
+    if jax.device_count() > 1:  # This form is slower, but keeps rows that are sharded where they are.
+        return jax.vmap(take)(table, column)
+    return take(
+        table.reshape(S * A, *table.shape[2:]), jnp.arange(S, dtype=jnp.int32) * A + column.clip(0, A - 1)
+    )
+
+
+def extremes(x: Array) -> tuple[Array, Array]:
+    """The least and the greatest entry of a vector."""
+    if x.size >= 4096:
+        return x.min(), x.max()
+    # One joint reduction compiles to one kernel, where XLA would make up to five of two short plain ones.
+    start = jnp.array(jnp.inf, x.dtype)
+    return lax.reduce((x, x), (start, -start), lambda a, b: (lax.min(a[0], b[0]), lax.max(a[1], b[1])), (0,))
 
 
 def largest(x: Array) -> Array:
     """The maximum norm."""
-    return jnp.max(jnp.abs(x))
+    low, high = extremes(x.ravel())
+    return jnp.maximum(high, -low)
 
 
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:

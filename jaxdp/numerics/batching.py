@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jaxdp.numerics.arrays import take
+
 State = TypeVar("State")
 
 
@@ -22,6 +24,10 @@ def _axes(batched: Any) -> Any:
 
 def _all_batched(tree: Any) -> Any:
     return jax.tree.map(lambda _: True, tree)
+
+
+def _members(args: Any, batched: Any, index: Array) -> Any:
+    return jax.tree.map(lambda x, flag: take(x, index) if flag else x, args, batched)
 
 
 def _chunk_bytes() -> int:
@@ -73,7 +79,7 @@ def where_needed(
 
 def _update_in_chunks(update: Callable, size: int, batched: Any, state: State, inputs: Any) -> State:
     needed, args = inputs
-    queue = jnp.nonzero(needed, size=needed.size)[0]
+    queue = jnp.argsort(~needed)
     count = needed.sum()
     step = update if size == 1 else jax.vmap(update, (0, _axes(batched)))
 
@@ -82,15 +88,21 @@ def _update_in_chunks(update: Callable, size: int, batched: Any, state: State, i
         members = queue[chunk if size == 1 else jnp.minimum(chunk * size + jnp.arange(size), count - 1)]
         new = step(
             jax.tree.map(lambda x: x[members], state),
-            jax.tree.map(lambda x, flag: x[members] if flag else x, args, batched),
+            _members(args, batched, members),
         )
         return jax.tree.map(lambda x, y: x.at[members].set(y), state, new)
 
     return lax.fori_loop(0, (count + size - 1) // size, next_chunk, state)
 
 
-def knowing_batch(fn: Callable[..., State], *args: Any) -> State:
-    """`fn(batched, *args)`, where `batched` is None or, under `vmap`, says which leaves of `args` vary."""
+def knowing_batch(
+    fn: Callable[..., State], *args: Any, member_bytes: Callable[[Any], int] | None = None
+) -> State:
+    """`fn(batched, *args)`, where `batched` is None or, under `vmap`, says which leaves of `args` vary.
+
+    With `member_bytes`, a large batch is run in chunks. Each stays in cache, and waits only for its own slowest
+    member.
+    """
 
     @custom_vmap
     def run(*args: Any) -> State:
@@ -98,7 +110,19 @@ def knowing_batch(fn: Callable[..., State], *args: Any) -> State:
 
     @run.def_vmap
     def run_batch(n: int, batched: Any, *args: Any) -> tuple[State, Any]:
-        out = jax.vmap(partial(fn, batched), tuple(_axes(batched)), axis_size=n)(*args)
+        # With several devices the batch may be divided among them, and slicing it would undo that.
+        whole = member_bytes is None or jax.device_count() > 1
+        n_chunks = 1 if whole else min(n, -(-n * member_bytes(batched) // _chunk_bytes()))  # type: ignore[misc]
+        size = -(-n // n_chunks) if n_chunks > 1 else n
+        together = jax.vmap(partial(fn, batched), tuple(_axes(batched)), axis_size=size)
+        if n_chunks <= 1:
+            out = together(*args)
+        elif size == 1:
+            out = lax.map(lambda i: fn(None, *_members(args, tuple(batched), i)), jnp.arange(n))
+        else:
+            chunks = jnp.minimum(jnp.arange(n + -n % size), n - 1).reshape(-1, size)
+            out = lax.map(lambda members: together(*_members(args, tuple(batched), members)), chunks)
+            out = jax.tree.map(lambda x: x.reshape(chunks.size, *x.shape[2:])[:n], out)
         return out, _all_batched(out)
 
     return run(*args)

@@ -7,6 +7,7 @@ LU loses a factor of 1 / leak. The diagonal of Q is not read.
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -60,7 +61,7 @@ def inverse(Q: Array, leak: Array) -> Array:
 def dense(Q: Array, leak: Array, panels: int = _PANELS) -> Solver:
     """Factors a full matrix. Eliminating a large one in panels takes a third of the work of inverting it."""
     n = len(leak)
-    if panels == 1 or n <= 2 * _BLOCK * _PANELS:
+    if panels == 1 or n <= 512:
         whole = inverse(Q, leak)
         return lambda b: matmul(whole, b)
     k = n // panels
@@ -80,6 +81,48 @@ def dense(Q: Array, leak: Array, panels: int = _PANELS) -> Solver:
 
 def banded(below: Array, within: Array, above: Array, leak: Array) -> Solver:
     """Factors a block tridiagonal matrix, given as three arrays `[n, m, m]` and `leak[n, m]`."""
+    # A CPU runs a long loop of tiny steps well. An accelerator pays a launch for each.
+    method = in_sequence if jax.default_backend() == "cpu" else by_halves
+    return method(below, within, above, leak)
+
+
+def by_halves(below: Array, within: Array, above: Array, leak: Array) -> Solver:
+    """Cyclic reduction: eliminates every other block at once, which leaves half as many of the same form."""
+    n, m = leak.shape
+    if n == 1:
+        only = inverse(within[0], leak[0])
+        return lambda b: _apply(only, b)
+    product, apply = jax.vmap(_product), jax.vmap(_apply)
+
+    def halves(x: Array, padding: float = 0) -> tuple[Array, Array]:
+        x = jnp.pad(x, [(0, n % 2)] + [(0, 0)] * (x.ndim - 1), constant_values=padding)
+        return x[::2], x[1::2]
+
+    def previous(x: Array) -> Array:
+        return jnp.roll(x, 1, axis=0)  # What wraps round meets the zeros of the first `below`.
+
+    (below, odd_below), (within, odd_within), (above, odd_above) = map(halves, (below, within, above))
+    leak, odd_leak = halves(leak, 1)
+    pivots = jax.vmap(inverse)(odd_within, odd_leak + odd_below.sum(2) + odd_above.sum(2))
+    down, up = product(below, previous(pivots)), product(above, pivots)
+    rest = by_halves(
+        product(down, previous(odd_below)),
+        within + product(down, previous(odd_above)) + product(up, odd_below),
+        product(up, odd_above),
+        leak + apply(down, previous(odd_leak)) + apply(up, odd_leak),
+    )
+
+    def solve(b: Array) -> Array:
+        even, odd = halves(b.reshape(n, m))
+        even = rest((even + apply(down, previous(odd)) + apply(up, odd)).ravel()).reshape(-1, m)
+        odd = apply(pivots, odd + apply(odd_below, even) + apply(odd_above, jnp.roll(even, -1, axis=0)))
+        return jnp.stack([even, odd], axis=1).ravel()[: n * m]
+
+    return solve
+
+
+def in_sequence(below: Array, within: Array, above: Array, leak: Array) -> Solver:
+    """Eliminates the blocks one after another."""
 
     def eliminate(
         previous: tuple[Array, Array], blocks: tuple[Array, ...]

@@ -1,21 +1,11 @@
-"""Checked solves of (I - gamma P) x = b and its transpose, for a Markov chain P.
-
-Near a discount of 1, a chain that never ends makes x huge and nearly constant, and rounding hides the
-differences that matter. So x is found in two parts, x = centred + gain / (1 - gamma):
-
-    (I - gamma P) centred + gain = b,    E centred = 0,    E gain = gain,
-
-where E averages over the states (over each class, if the system has several) and is zero for a chain that
-ends. This stays well posed at a discount of 1. The transposed problem is (I - gamma P^T) y = b with the
-total mass E y given.
+"""Checked solves of the system in `equation.py`.
 
 A solve starts with plain sweeps, which finish a well-mixed chain. What is left goes to a direct or a Krylov
 method, whose steps count only if the true residual falls.
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,39 +14,12 @@ from jax import Array, lax
 from jaxdp.numerics.arrays import largest, roundoff, select
 from jaxdp.numerics.autodiff import transpose
 from jaxdp.numerics.batching import knowing_batch, where_needed
+from jaxdp.numerics.equation import ACCEPT, AIM, Equation, System, Task, factor
 from jaxdp.numerics.krylov import bicgstab, irregular
 
-Map = Callable[[Array], Array]
-
-# In units of roundoff times the solution's size: the residual aimed for, and the most that rounding explains.
-_AIM = 8
-_ACCEPT = 64
 # Without a direct method, a solve fails if the conditioning that it met allows a larger relative error.
 _WORST_ERROR = 4e-3
 NO_LIMIT = 2**30
-
-
-class System(Protocol):
-    """A pytree that describes a chain and its discount."""
-
-    @property
-    def gamma(self) -> Array: ...
-    @property
-    def leak(self) -> Array: ...
-    @property
-    def closed(self) -> Array: ...
-    @property
-    def patience(self) -> int: ...
-    @property
-    def has_direct(self) -> bool: ...
-    def transition(self, batched: Any = None) -> Map: ...
-    def plain_transition(self, x: Array) -> Array: ...
-    def project(self, x: Array) -> Array: ...
-    @property
-    def undiscounted(self) -> bool: ...
-    def factor(self, leak: Array, ended: Array | None = None) -> Map: ...
-    def heaviest(self, mass: Array) -> Array: ...
-    def working_bytes(self, batched: Any) -> int: ...
 
 
 class Result(NamedTuple):
@@ -69,72 +32,8 @@ class Result(NamedTuple):
     ok: Array
 
 
-class _Task(NamedTuple):
-    system: System
-    b: Array
-    mass: Array
-    target: Array
-    max_steps: Array
-
-
-def least_leak(dtype: Any) -> float:
-    """The smallest 1 - gamma at which a chain that never ends can be factored to any use."""
-    return 16 * roundoff(dtype)
-
-
-class _Equation:
-    """One direction of the centred system, as operations on a single vector."""
-
-    def __init__(self, task: _Task, transposed: bool, batched: Any = None) -> None:
-        self.system, self.b, self.mass, self.target, self.max_steps = task
-        self.transposed = transposed
-        self.forward = self.system.transition(batched)
-        self.step = transpose(self.forward, self.b) if transposed else self.forward
-
-    def norm(self, x: Array) -> Array:
-        """The norm in which sweeps contract."""
-        return jnp.sum(jnp.abs(x)) if self.transposed else largest(x)
-
-    def centre(self, x: Array) -> Array:
-        return x - self.system.project(x)
-
-    def apply(self, x: Array) -> Array:
-        return self.system.gamma * (x - self.step(x)) + self.system.leak * x
-
-    def residual(self, x: Array) -> Array:
-        return self.centre(self.b - self.apply(x))
-
-    def regauge(self, x: Array) -> Array:
-        """Restores E x. Missing mass goes where the mass is, which keeps zeros and adds little residual."""
-        if not self.transposed:
-            return self.centre(x)
-        weight = self.system.project(jnp.abs(x))
-        share = jnp.where(weight > 0, jnp.abs(x) / weight, 1)
-        return x + share * self.system.project(self.mass - x)
-
-    def source(self, leak: Array) -> Array:
-        """The right side whose plain solution at this leak is the one sought."""
-        if not self.transposed:
-            return self.b
-        shift = self.system.project(leak * self.mass - self.b)
-        noise = _AIM * roundoff(self.b.dtype) * self.system.project(jnp.abs(self.b))
-        return self.b + jnp.where(jnp.abs(shift) > noise, shift, 0)
-
-    def within(self, units: int, x: Array, residual: Array) -> Array:
-        noise = units * roundoff(x.dtype) * (self.norm(x) + self.norm(self.b))
-        return residual <= jnp.maximum(self.target, noise)
-
-    def gain(self, x: Array) -> Array:
-        """Every state gives the gain. Those with least to round weigh most: an absorbing one is exact."""
-        if self.transposed:
-            return jnp.zeros_like(x)
-        weight = 1 / (jnp.abs(self.b) + jnp.abs(x - self.step(x)) + roundoff(x.dtype) ** 2)
-        total = self.system.project(weight)
-        return self.system.project(weight * (self.b - self.apply(x))) / jnp.where(total > 0, total, 1)
-
-
-def _sweep(transposed: bool, batched: Any, task: _Task, x: Array) -> Result:
-    equation = _Equation(task, transposed, batched and batched[0].system)
+def _sweep(transposed: bool, batched: Any, task: Task, x: Array) -> Result:
+    equation = Equation(task, transposed, batched and batched[0].system)
     limit = jnp.minimum(task.system.patience, task.max_steps)
 
     def unfinished(state: Result) -> Array:
@@ -144,7 +43,7 @@ def _sweep(transposed: bool, batched: Any, task: _Task, x: Array) -> Result:
         residual = equation.residual(state.x)
         size = equation.norm(residual)
         x = equation.regauge(state.x + residual)
-        return state._replace(x=x, residual=size, steps=state.steps + 1, ok=equation.within(_AIM, x, size))
+        return state._replace(x=x, residual=size, steps=state.steps + 1, ok=equation.within(AIM, x, size))
 
     done = lax.while_loop(unfinished, sweep, _unsolved(x)._replace(ok=task.max_steps == 0))
     if transposed:
@@ -158,7 +57,7 @@ def _sweep(transposed: bool, batched: Any, task: _Task, x: Array) -> Result:
     return done._replace(gain=equation.gain(done.x), error=done.steps * done.residual)
 
 
-def _mixes(equation: _Equation, most: Array) -> Array:
+def _mixes(equation: Equation, most: Array) -> Array:
     """Whether at most this many sweeps level an irregular vector out, by more than averaging a region would."""
     level = 1e-2 / len(equation.b) ** 0.5
 
@@ -169,53 +68,6 @@ def _mixes(equation: _Equation, most: Array) -> Array:
     return (
         largest(lax.while_loop(lambda s: (largest(s[0]) > level) & (s[1] < most), sweep, start)[0]) <= level
     )
-
-
-def _pinned(equation: _Equation) -> Callable[[Array], tuple[Array, Array]]:
-    """The direct solve at a discount of 1, where the plain system is singular.
-
-    The chain is stopped at the state that it visits most. The gain is the reward of a round trip from there
-    over the trip's length, and the centred part is what is earned beyond the gain until it gets there.
-    """
-    system, ones = equation.system, jnp.ones_like(equation.b)
-    leak = jnp.array(roundoff(ones.dtype) ** 2, ones.dtype)
-    home = system.closed & system.heaviest(transpose(system.factor(leak), ones)(ones))
-    until_home = system.factor(leak, home)
-
-    def trips(b: Array) -> tuple[Array, Array]:
-        x = until_home(jnp.where(home, 0, b))
-        return x, system.project(jnp.where(home, b + equation.forward(x), 0))
-
-    time, trip = trips(ones)
-    # A state that never gets home is in another class, so no one gain fits.
-    time = jnp.where(time.max() * leak < 1e-3, time, jnp.nan)
-
-    def solve(b: Array) -> tuple[Array, Array]:
-        x, reward = trips(b)
-        gain = reward / jnp.where(trip > 0, trip, 1)
-        return x - gain * time, gain
-
-    return solve
-
-
-def _factor(equation: _Equation) -> tuple[Map, Array, Array | None]:
-    """Returns the direct solve for a residual, its solution of the whole problem, and the gain if forward."""
-    system, zero = equation.system, jnp.zeros_like(equation.b)
-    if system.undiscounted:
-        leak, solve = system.leak, _pinned(equation)
-    else:
-        leak = jnp.where(system.closed, jnp.maximum(system.leak, least_leak(zero.dtype)), system.leak)
-        plain = system.factor(leak)
-
-        def solve(b: Array) -> tuple[Array, Array]:
-            x = plain(b)
-            return x, leak * system.project(x)
-
-    if not equation.transposed:
-        return lambda b: solve(b)[0], *solve(equation.b)
-    back = jax.vjp(solve, zero)[1]
-    mass = equation.mass if system.undiscounted else zero
-    return lambda b: back((b, zero))[0], back((equation.source(leak), mass))[0], None
 
 
 def _unsolved(x: Array) -> Result:
@@ -232,14 +84,14 @@ class _Round(NamedTuple):
     finished: Array
 
 
-def _escalate(transposed: bool, so_far: Result, task: _Task) -> Result:
+def _escalate(transposed: bool, so_far: Result, task: Task) -> Result:
     """Alternates an accelerated step with sweeps, which always contract. Both lengthen while progress is slow."""
-    equation, system = _Equation(task, transposed), task.system
+    equation, system = Equation(task, transposed), task.system
     n, dtype = len(task.b), task.b.dtype
     start, gain = so_far.x, None
     if system.has_direct:
         # Afresh, because the direct solution is accurate in slow modes that a residual cannot resolve.
-        direct, start, gain = _factor(equation)
+        direct, start, gain = factor(equation)
         start = equation.regauge(start)
     residual = equation.residual(start)
     size = equation.norm(residual)
@@ -247,7 +99,7 @@ def _escalate(transposed: bool, so_far: Result, task: _Task) -> Result:
     def accelerate(state: _Round, length: Array) -> Array:
         if system.has_direct:
             return direct(state.residual)
-        target = jnp.maximum(task.target, roundoff(dtype) * _AIM * state.size)
+        target = jnp.maximum(task.target, roundoff(dtype) * AIM * state.size)
         target = jnp.maximum(target, roundoff(dtype) * equation.norm(state.x))
         return bicgstab(
             lambda x: equation.centre(equation.apply(x)), state.residual, equation.norm, target, length
@@ -260,7 +112,7 @@ def _escalate(transposed: bool, so_far: Result, task: _Task) -> Result:
         size = equation.norm(residual)
         x, residual, size = select(size < state.size, (x, residual, size), state[:3])
         quick = size < state.size / 4
-        sweeps = jnp.where(quick | equation.within(_ACCEPT, x, size), 0, length)
+        sweeps = jnp.where(quick | equation.within(ACCEPT, x, size), 0, length)
 
         def damped_sweep(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
             # Damped, because a periodic chain would otherwise go round for ever at a discount of 1.
@@ -272,20 +124,20 @@ def _escalate(transposed: bool, so_far: Result, task: _Task) -> Result:
         steps = state.steps + sweeps + (1 if system.has_direct else length)
         slow = ~(size < state.size / 2)
         # News crosses the chain in n sweeps, so only a longer round that gains nothing shows a stall.
-        stalled = slow & (equation.within(_ACCEPT, x, size) | (state.length > 2 * n + 1000))
-        solved = equation.within(_ACCEPT // 2 if system.has_direct else _AIM, x, size)
+        stalled = slow & (equation.within(ACCEPT, x, size) | (state.length > 2 * n + 1000))
+        solved = equation.within(ACCEPT // 2 if system.has_direct else AIM, x, size)
         finished = solved | stalled | (steps >= task.max_steps) | ~jnp.isfinite(size)
         return _Round(x, residual, size, jnp.where(quick, 1, 2) * state.length, steps, finished)
 
     if system.has_direct:
-        solved = equation.within(_ACCEPT // 2, start, size) | ~jnp.isfinite(size)
+        solved = equation.within(ACCEPT // 2, start, size) | ~jnp.isfinite(size)
         first = _Round(start, residual, size, jnp.int32(8), so_far.steps + 1, solved)
     else:
         first = _Round(start, residual, size, jnp.int32(64), so_far.steps, size == 0)
     last = lax.while_loop(lambda state: ~state.finished, one_round, first)
-    ok = equation.within(_ACCEPT, last.x, last.size)
+    ok = equation.within(ACCEPT, last.x, last.size)
     norm = equation.norm(last.x)
-    error = _AIM * roundoff(dtype) * norm
+    error = AIM * roundoff(dtype) * norm
     if not system.has_direct:
         amplification = equation.norm(last.x - start) / jnp.where(first.size > 0, first.size, 1)
         error = amplification * (last.size + roundoff(dtype) * norm)
@@ -293,9 +145,7 @@ def _escalate(transposed: bool, so_far: Result, task: _Task) -> Result:
     read = equation.gain(last.x)
     # The direct gain is the more accurate, unless the factors were of the wrong matrix.
     gain = (
-        read
-        if gain is None
-        else jnp.where(equation.within(_ACCEPT, last.x, largest(gain - read)), gain, read)
+        read if gain is None else jnp.where(equation.within(ACCEPT, last.x, largest(gain - read)), gain, read)
     )
     return Result(last.x, gain, last.size, error, last.steps, ok)
 
@@ -311,7 +161,7 @@ def solve(
     max_steps: Array | int = NO_LIMIT,
     init: Array | None = None,
 ) -> Result:
-    """Solves the system of the module's docstring. Not differentiable: see `inverse`.
+    """Solves the system of `equation.py`. Not differentiable: see `inverse`.
 
     Args:
         system: The chain.
@@ -326,7 +176,7 @@ def solve(
     size = jnp.maximum(largest(b), largest(mass) * jnp.maximum(system.leak, roundoff(b.dtype)))
     work = (size > 0) & jnp.isfinite(size) & (max_steps > 0)
     scale = jnp.where(work, size, 1)
-    task = _Task(
+    task = Task(
         system,
         b / scale,
         mass / scale,

@@ -1,6 +1,7 @@
 """The one path from a user's call to a `Solution`, shared by every iterative solver."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -26,6 +27,7 @@ from jaxdp.solvers.problem import Criterion, Estimate, Limits, Method, Problem
 from jaxdp.solvers.rules import Given, Rule, Soft
 from jaxdp.solvers.solution import Solution, Status
 
+_LARGE = 2**17
 _constant = jax.jit(lambda: 0)
 
 
@@ -66,21 +68,27 @@ def run(
         require_memory(size, f"A history of {history:,} iterations", "Ask for fewer.")
     init = None if init is None else inputs.values("init", init, mdp.n_states)
     arguments = (mdp, mdp._checked, rule, discount, limits, init, init_policy)
-    # A failure that will be raised keeps its last iterate. Inside `jit` even a constant is traced.
-    keep_last = allow_unconverged or not is_traced(arguments, _constant())
-    solution = _solve(
+    eager = not is_traced(arguments, _constant())  # Inside `jit` even a constant is traced.
+    solve = functools.partial(
+        _solve,
         *arguments,
-        keep_last,
+        allow_unconverged or eager,  # A failure that will be raised keeps its last iterate.
         criterion=Criterion.AVERAGE if gamma is None else criterion,
         method=method,
         history=history,
         progress=bool(progress),
     )
+    # Outside a transform, a large model need neither compile the careful phase nor reserve its memory unasked.
+    in_stages = eager and method is not Method.NEWTON and mdp.n_states * mdp.n_actions >= _LARGE
+    solution, unfinished, estimate = solve(None, sweeps_only=in_stages)
+    if in_stages and unfinished:
+        del solution
+        solution, _, _ = solve(estimate, sweeps_only=False)
     raise_if_failed(solution, mdp, limits.tol, allow_unconverged)
     return solution
 
 
-def _search(
+def _sweep(
     problem: Problem,
     limits: Limits,
     method: Method,
@@ -88,9 +96,8 @@ def _search(
     init_policy: Array | None,
     log: Log,
     valid: Array,
-) -> Estimate:
-    """Sweeps, and then Newton steps for whichever members of a batch still need them."""
-    problem = episodic.exact_fair_bets(problem)
+) -> tuple[Estimate, Array]:
+    """The fast phase from the user's starting point, and whether the careful phase must follow."""
     prepared = problem.prepared
     if init is not None:
         init = jnp.where(prepared.terminal, 0, init.astype(prepared.R.dtype))
@@ -107,12 +114,10 @@ def _search(
     if direct_start:
         estimate = estimate._replace(policy=init_policy)
     # An episodic solve has no bound, and no policy that is sure to end, until the careful phase has looked.
-    needed = valid & ~good & (problem.episodic | ~estimate.cut_short)
-    member_bytes = problem.chain(estimate.policy, prepared.terminal).working_bytes()
-    return where_needed(newton.finish, needed, estimate, (problem, limits), lambda _: member_bytes)
+    return estimate, valid & ~good & (problem.episodic | ~estimate.cut_short)
 
 
-@compiled("criterion", "method", "history", "progress")
+@compiled("sweeps_only", "criterion", "method", "history", "progress")
 def _solve(
     model: Model,
     checked: Any,
@@ -122,12 +127,15 @@ def _solve(
     init: Array | None,
     init_policy: Array | None,
     keep_last: Array,
+    swept: Estimate | None,
     *,
+    sweeps_only: bool,
     criterion: Criterion,
     method: Method,
     history: int,
     progress: bool,
-) -> Solution:
+) -> tuple[Solution, Array | None, Estimate | None]:
+    """Solves, going on from `swept` if given. With `sweeps_only`, also says whether and from what to go on."""
     prepared = prepare(model, checked)
     dtype = prepared.R.dtype
     discount, valid = discount.cast(dtype)
@@ -143,8 +151,31 @@ def _solve(
     problem = Problem(prepared, rule, discount.gamma, discount.leak, criterion)
 
     frozen, limits, init, init_policy = lax.stop_gradient((problem, limits, init, init_policy))
-    log = Log.empty(history, frozen.prepared.R[:, 0], progress)
-    estimate = _search(frozen, limits, method, init, init_policy, log, valid)
+    frozen = episodic.exact_fair_bets(frozen)
+    if swept is None:
+        log = Log.empty(history, frozen.prepared.R[:, 0], progress)
+        estimate, needed = _sweep(frozen, limits, method, init, init_policy, log, valid)
+    else:
+        estimate, needed = swept._replace(advantage=prepared.R), valid
+    if sweeps_only:
+        solution = _conclude(problem, limits, estimate, valid, keep_last, last=~needed)
+        return solution, needed, estimate._replace(advantage=None)  # type: ignore[arg-type]
+    member_bytes = frozen.chain(estimate.policy, prepared.terminal).working_bytes()
+    estimate = where_needed(newton.finish, needed, estimate, (frozen, limits), lambda _: member_bytes)
+    return _conclude(problem, limits, estimate, valid, keep_last, last=True), None, None
+
+
+def _conclude(
+    problem: Problem,
+    limits: Limits,
+    estimate: Estimate,
+    valid: Array,
+    keep_last: Array,
+    *,
+    last: Array | bool,
+) -> Solution:
+    """Judges an estimate, and gives it its derivatives, or NaN."""
+    frozen, rule, dtype = lax.stop_gradient(problem), problem.rule, estimate.centred.dtype
     answer = frozen.answer(estimate.centred, estimate.gain)
     # Numbers below the least normal one are flushed to zero, which the bounds so far leave out.
     underflow = 64 * jnp.finfo(dtype).tiny * jnp.where(frozen.episodic, len(answer), frozen.horizon)
@@ -154,7 +185,7 @@ def _solve(
         keep_last & (status <= Status.PRECISION) & jnp.isfinite(answer).all()
     )
     bound = jnp.where(status <= Status.PRECISION, jnp.fmin(estimate.bound, jnp.inf), jnp.inf)
-    log = estimate.log.record(answer, bound, new=False, last=True)
+    log = estimate.log.record(answer, bound, new=False, last=last)
 
     centred = estimate.centred if frozen.average else jnp.where(frozen.closed, estimate.centred, answer)
     gain = jnp.full_like(centred, jnp.where(frozen.closed, estimate.gain, 0))
@@ -183,9 +214,6 @@ def _status(problem: Problem, limits: Limits, estimate: Estimate, answer: Array,
     else:
         success = estimate.bound <= limits.tol
     success &= jnp.isfinite(estimate.bound)
-    status = jnp.where(
-        success, Status.CONVERGED, jnp.where(estimate.cut_short, Status.MAX_ITER, Status.PRECISION)
-    )
-    return jnp.where(valid, jnp.where(estimate.unbounded, Status.UNBOUNDED, status), Status.INVALID).astype(
-        jnp.int32
-    )
+    status = jnp.where(estimate.cut_short, Status.MAX_ITER, Status.PRECISION)
+    status = jnp.where(estimate.unbounded, Status.UNBOUNDED, jnp.where(success, Status.CONVERGED, status))
+    return jnp.where(valid, status, Status.INVALID).astype(jnp.int32)

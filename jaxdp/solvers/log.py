@@ -49,7 +49,7 @@ class Log:
         *,
         new: Array | bool = True,
         keep: Array | bool = True,
-        last: bool = False,
+        last: Array | bool = False,
     ) -> "Log":
         """Notes a new iteration, or else revises the latest. Does nothing unless `keep`."""
         iterations = self.iterations + (new & keep)

@@ -17,6 +17,7 @@ from jax import Array, lax
 from jaxdp.models.policy import Policy, as_weights, policy_mean
 from jaxdp.numerics import linear
 from jaxdp.numerics.arrays import largest, pick, roundoff, select
+from jaxdp.numerics.equation import least_leak
 from jaxdp.solvers import episodic
 from jaxdp.solvers.episodic import Ending
 from jaxdp.solvers.log import Log
@@ -73,7 +74,7 @@ def _step(problem: Problem, ending: Ending, state: _Round, target: Array, is_fir
     if ending.idle is not None:
         policy, ended = jnp.minimum(policy, A - 1), ended | (policy == A)
     # A slight extra discount keeps the system regular for any policy. It slows refinement, and moves no root.
-    leak = jnp.maximum(problem.leak, roundoff(dtype) ** 0.75 if problem.average else linear.least_leak(dtype))
+    leak = jnp.maximum(problem.leak, roundoff(dtype) ** 0.75 if problem.average else least_leak(dtype))
     chain = problem.chain(policy, ended).changed(gamma=jnp.minimum(problem.gamma, 1 - leak), leak=leak)
     residual = state.residual
     if ending.idle is not None:

@@ -9,13 +9,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdp.models.base import Model
 from jaxdp.models.chain import follow, sweep_budget
 from jaxdp.models.policy import Policy
 from jaxdp.models.prepared import Prepared
-from jaxdp.numerics.arrays import is_float, largest, roundoff
+from jaxdp.numerics.arrays import extremes, is_float, largest, roundoff
 from jaxdp.numerics.batching import knowing_batch
 from jaxdp.solvers.log import Log
 from jaxdp.solvers.problem import Estimate, Limits, Method, Problem
@@ -52,12 +54,21 @@ class _State(NamedTuple):
     log: Log
 
 
+class _Inner(NamedTuple):
+    correction: Array
+    change: Array
+    count: Array
+    done: Array
+
+
 def _span(x: Array) -> Array:
-    return x.max() - x.min()
+    low, high = extremes(x)
+    return high - low
 
 
 def _centre(x: Array, closed: Array) -> Array:
-    return x - jnp.where(closed, x.max() / 2 + x.min() / 2, 0)
+    low, high = extremes(x)
+    return x - jnp.where(closed, low / 2 + high / 2, 0)
 
 
 def backup_rounding(prepared: Prepared, rule: Rule, centred: Array, q: Array, value: Array) -> Array:
@@ -73,7 +84,7 @@ def backup_rounding(prepared: Prepared, rule: Rule, centred: Array, q: Array, va
 def _assess(problem: Problem, centred: Array, q: Array) -> _Backup:
     value = problem.rule.value(q)
     residual = value - centred
-    low, high = residual.min(), residual.max()
+    low, high = extremes(residual)
     rounding = backup_rounding(problem.prepared, problem.rule, centred, q, value)
     return _Backup(
         centred, q, value, low / 2 + high / 2, high - low, largest(centred) + largest(value), rounding
@@ -98,24 +109,29 @@ def _needed_span(problem: Problem, limits: Limits, backup: _Backup) -> Array:
     return jnp.maximum(floor, 2 * (limits.tol / problem.horizon - 3 * backup.rounding))
 
 
+def _for_sweeps(model: Model, method: Method) -> Model:
+    """A correction needs few digits, so it is swept in float32 where that halves the memory traffic.
+
+    The bound comes from the next full backup, and does not depend on it.
+    """
+    return (model._in_float32() if method is Method.AUTO else None) or model
+
+
 def _sweeper(
-    problem: Problem, backup: _Backup, policy: Policy, scale: Array, method: Method, shared: bool
+    problem: Problem, backup: _Backup, policy: Policy, scale: Array, method: Method, whole: Model | None
 ) -> tuple[Callable[[Array], Array], Array]:
     """A sweep of the correction to `backup.centred`, in units of `scale`, and the correction to start from.
 
-    A correction needs few digits, so it is swept in float32 where that halves the memory traffic. The bound
-    comes from the next full backup, and does not depend on it.
+    It uses the `whole` model if that is given, and otherwise a copy of the policy's rows.
     """
     prepared = problem.prepared
-    # A batch that shares its model does better with one matrix product than with a copy of rows for each member.
-    gathered = not shared and prepared.model._follow_pays(not is_float(policy))
-    model = follow(prepared, policy, prepared.terminal) if gathered else prepared.model
-    model = (model._in_float32() if method is Method.AUTO else None) or model
+    model = whole or _for_sweeps(follow(prepared, policy, prepared.terminal), method)
     dtype = model.dtype
-    shift = backup.centred + jnp.where(problem.closed, backup.middle, 0)
+    shift = backup.centred + jnp.where(problem.closed, (backup.value - backup.centred).mean(), 0)
     residual, gamma = ((backup.value - shift) / scale).astype(dtype), problem.gamma.astype(dtype)
-    if gathered:
-        return lambda d: residual + gamma * model._expect(d)[:, 0], residual
+    if whole is None:
+        onward = model._as_chain()
+        return lambda d: residual + gamma * onward(d), residual
     rule = problem.rule if method is Method.AUTO else Given(policy)
     advantage = ((backup.q - shift[:, None]) / scale).astype(dtype)
     combine = rule.correction(advantage, residual, policy.astype(dtype) if is_float(policy) else policy)
@@ -124,55 +140,55 @@ def _sweeper(
 
 
 def _correct(
-    problem: Problem, limits: Limits, method: Method, shared: bool, state: _State
+    problem: Problem, limits: Limits, method: Method, model: Model, shared: bool, state: _State
 ) -> tuple[Array, Policy, Array]:
     """Sweeps from the last backup. Returns the new values, the policy followed and the number of sweeps."""
     backup = state.backup
     policy = problem.rule.policy(backup.q)
     scale = jnp.maximum(backup.span, jnp.where(problem.closed, 0, jnp.abs(backup.middle)))
     scale = jnp.where(scale > 0, scale, 1)
-    sweep, start = _sweeper(problem, backup, policy, scale, method, shared)
+    # A batch that shares its model does better with one matrix product than with rows copied for each member.
+    gathered = not shared and model._follow_pays(not is_float(policy))
+    sweep, start = _sweeper(problem, backup, policy, scale, method, None if gathered else model)
 
     def step(_: Any, d: Array) -> Array:
-        # The correction may drift by a constant, which changes no difference and is taken off at the end.
         return d + _DAMPING * (sweep(d) - d) if problem.average else sweep(d)
 
     if method is Method.SWEEPS:
         count = limits.sweeps - 1  # type: ignore[operator]
         return backup.centred + scale * lax.fori_loop(0, count, step, start), policy, count
 
-    # While the policy is still changing, evaluating it closely is wasted.
-    changed = (
-        jnp.abs(policy - state.policy).sum(1).mean() if is_float(policy) else (policy != state.policy).mean()
-    )
-    changed = jnp.where(state.work == 0, 0, changed)
-    enough = jnp.maximum(_needed_span(problem, limits, backup) / scale / 4, changed**2).astype(start.dtype)
-    most = jnp.where(
-        (changed > 0) | (state.work == 0), 8 * (backup.q.shape[1] + 1), sweep_budget(problem.prepared.model)
-    )
-    # A test costs as much as a sweep of short rows.
-    stride = 4 if problem.prepared.model._terms <= 16 else 1
+    # Evaluating a policy closely is wasted while it still changes, but so is a round for only a sweep or two.
+    # Beside sweeps of short rows, a round is cheap and a test of convergence is dear.
+    A, budget, short = backup.q.shape[1], sweep_budget(model), model._product_terms <= 10
+    fewest, most = (budget, budget) if not gathered else (A // 3, 3 * A) if short else (2 * A, 8 * A)
+    stride = 4 if gathered and model._product_terms <= 64 else 1
+    moved = jnp.abs(policy - state.policy).sum(1) if is_float(policy) else policy != state.policy
+    changing = jnp.where((state.work == 0) & (not isinstance(problem.rule, Given)), 1, moved.mean())
+    most = jnp.where(changing > 0, min(most, budget), budget)
+    u = roundoff(start.dtype)
+    needed = jnp.maximum(_needed_span(problem, limits, backup) / scale, 16 * u)
 
-    def unfinished(inner: tuple[Array, Array, Array]) -> Array:
-        return inner[1] & (inner[2] < most)
+    def some_sweeps(inner: _Inner) -> _Inner:
+        new = lax.fori_loop(0, stride, step, inner.correction)
+        if not short:  # The rounding of a long sum grows with any constant that the correction picks up.
+            new -= jnp.where(problem.closed, new.mean(), 0)
+        # The change over the last sweep is at most the mean over the stride.
+        change, count = _span(new - inner.correction) / stride, inner.count + stride
+        done = (change <= needed) | ((change <= jnp.sqrt(changing) / 4) & (count >= fewest)) | (count >= most)
+        stalled = (change > 0.999 * inner.change) & (change < 256 * u * count)
+        return _Inner(new, change, count, done | stalled | ~(change < jnp.inf))
 
-    def some_sweeps(inner: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        d, _, count = inner
-        new = lax.fori_loop(0, stride, step, d)
-        return (
-            new,
-            _span(new - d) > jnp.maximum(enough, 16 * roundoff(d.dtype) * largest(new)),
-            count + stride,
-        )
-
-    d, _, count = lax.while_loop(unfinished, some_sweeps, (start, jnp.array(True), jnp.int32(0)))
-    return backup.centred + scale * d.astype(scale.dtype), policy, count
+    inner = _Inner(start, jnp.array(jnp.inf, start.dtype), jnp.int32(0), jnp.array(False))
+    inner = lax.while_loop(lambda inner: ~inner.done, some_sweeps, inner)
+    return backup.centred + scale * inner.correction.astype(scale.dtype), policy, inner.count
 
 
 def _run(
     method: Method,
     batched: Any,
     problem: Problem,
+    coarse: Model,
     limits: Limits,
     init: Array | None,
     log: Log,
@@ -189,9 +205,15 @@ def _run(
 
     if init is not None:
         first = back_up(_centre(init, problem.closed))
-    elif shared and method is Method.AUTO:
-        # The second backup is often the same for the whole batch, and then is done only once.
-        first = back_up(_centre(rule.value(prepared.R), ~prepared.terminal.any()))
+    elif (
+        shared and method is Method.AUTO and not any(jax.tree.leaves((batched[0].prepared, batched[0].rule)))
+    ):
+        # Only the discount varies. Undiscounted backups are done once for the whole batch, and come closest for
+        # the discounts near 1, which need the most digits.
+        def undiscounted(_: Array, v: Array) -> Array:
+            return _centre(rule.value(prepared.action_values(v, 1)), ~prepared.terminal.any())
+
+        first = back_up(lax.fori_loop(0, 6, undiscounted, jnp.zeros(S, prepared.R.dtype)))
     else:
         first = _assess(problem, jnp.zeros(S, prepared.R.dtype), prepared.R)
 
@@ -214,7 +236,7 @@ def _run(
         if method is Method.BACKUPS:
             values, policy, count = state.backup.value, state.policy, jnp.int32(0)
         else:
-            values, policy, count = _correct(problem, limits, method, shared, state)
+            values, policy, count = _correct(problem, limits, method, coarse, shared, state)
         backup = back_up(_centre(values, problem.closed))
         since_least = jnp.where(backup.span < state.least_span, 0, state.since_least + 1)
         work = state.work + (count + A if method is Method.AUTO else count + 1)
@@ -259,4 +281,13 @@ def iterate(
     problem: Problem, limits: Limits, method: Method, init: Array | None, log: Log, active: Array
 ) -> tuple[Estimate, Array]:
     """Runs backups while they pay. Returns the estimate, and whether it is good enough to stop at."""
-    return knowing_batch(partial(_run, method), problem, limits, init, log, active)
+    prepared, model = problem.prepared, problem.prepared.model
+
+    def member_bytes(batched: Any) -> int:
+        if model._shared_by(batched[0].prepared.model):
+            # The product needs some hundreds of columns to run at full speed.
+            return min(3 * prepared.R.nbytes, 2**15)
+        return 3 * prepared.R.nbytes + model._stored_entries * prepared.R.itemsize
+
+    arguments = (problem, _for_sweeps(model, method), limits, init, log, active)
+    return knowing_batch(partial(_run, method), *arguments, member_bytes=member_bytes)

@@ -1,0 +1,31 @@
+"""The direct solvers against NumPy, including the one that only an accelerator would choose."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxdp.numerics import direct
+
+
+def substochastic(pattern, seed):
+    rng = np.random.default_rng(seed)
+    Q, leak = rng.random(pattern.shape) * pattern, 0.1 * rng.random(len(pattern))
+    return Q * ((1 - leak) / Q.sum(1))[:, None], leak, rng.normal(size=len(pattern))
+
+
+@pytest.mark.parametrize("n", [1, 7, 70, 301])
+def test_dense(n, x64):
+    Q, leak, b = substochastic(np.ones((n, n)), n)
+    x = jax.jit(lambda Q, leak, b: direct.dense(Q, leak)(b))(Q, leak, b)
+    np.testing.assert_allclose(x, np.linalg.solve(np.eye(n) - Q, b), atol=1e-12)
+
+
+@pytest.mark.parametrize("method", [direct.in_sequence, direct.by_halves])
+@pytest.mark.parametrize(("n", "m"), [(11, 1), (6, 5)])
+def test_banded(method, n, m, x64):
+    block = np.arange(n * m) // m
+    Q, leak, b = substochastic(np.abs(block[:, None] - block) <= 1, n)
+    blocks = np.pad(Q, ((0, 0), (m, m))).reshape(n, m, n + 2, m)
+    bands = [blocks[np.arange(n), :, np.arange(n) + shift] for shift in range(3)]
+    x = jax.jit(lambda bands, leak, b: method(*bands, leak)(b))(bands, leak.reshape(n, m), b)
+    np.testing.assert_allclose(x, np.linalg.solve(np.eye(n * m) - Q, b), atol=1e-12)
