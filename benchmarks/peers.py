@@ -87,9 +87,7 @@ def mdpax(task: Task, method: str, **settings: Any) -> Runner:
     kind = {"vi": ValueIteration, "pi": PolicyIteration}[method]
     solver = kind(problem, gamma=gamma, epsilon=2 * task.tol, verbose=0, **settings)
     cold = {"values": solver.values, "policy": solver.policy, "iteration": 0}
-    return Runner(
-        lambda: jax.block_until_ready(solver.solve(_UNCAPPED)).values, lambda: vars(solver).update(cold)
-    )
+    return Runner(lambda: jax.block_until_ready(solver.solve(_UNCAPPED)).values, lambda: vars(solver).update(cold))
 
 
 PEERS = {"quantecon": quantecon, "numpy": numpy, "mdpsolver": mdpsolver, "mdpax": mdpax}

@@ -29,9 +29,7 @@ def main(plot=None):
         print(f"\np = {p}\nvalue iteration:  {by_values}\npolicy iteration: {by_policies}")
         print("capital  P(win)    optimal stakes")
         for capital in (1, 13, 25, 37, 50, 51, 68, 75, 99):
-            print(
-                f"{capital:7}  {by_policies.value[capital]:.6f}  {np.flatnonzero(optimal[capital]).tolist()}"
-            )
+            print(f"{capital:7}  {by_policies.value[capital]:.6f}  {np.flatnonzero(optimal[capital]).tolist()}")
 
     if plot:
         from matplotlib import pyplot
@@ -40,9 +38,7 @@ def main(plot=None):
         for p, result in results.items():
             value = result["policy_iteration"][:-1]
             jaxdp.plot.line(value, xlabel="capital", ylabel="P(win)", label=f"p = {p}", ax=left)
-        jaxdp.plot.line(
-            results[0.4]["stakes"], xlabel="capital", ylabel="optimal stakes at p = 0.4", ax=right
-        )
+        jaxdp.plot.line(results[0.4]["stakes"], xlabel="capital", ylabel="optimal stakes at p = 0.4", ax=right)
         figure.savefig(plot)
     return results
 

@@ -31,9 +31,7 @@ def main():
     print(f"Device: {jax.devices()[0]}")
     value, slopes = jax.jit(jax.value_and_grad(forest_value, argnums=(0, 1, 2)))(4.0, 0.9, 0.1)
     print(f"\nThe forest is worth {value:.3f}. Its derivative in")
-    for name, slope in zip(
-        ("the oldest age's reward", "the discount", "the chance of fire"), slopes, strict=True
-    ):
+    for name, slope in zip(("the oldest age's reward", "the discount", "the chance of fire"), slopes, strict=True):
         print(f"  {name:24} {slope:8.3f}")
 
     mdp = jaxdp.problems.gridworld()

@@ -38,9 +38,7 @@ def main(life=5, lead_time=2, issuing="lifo", checkpoint=None, every=20):
         print(mdp)
         solution, bounds = solve_with_checkpoints(mdp, Path(checkpoint or f"{folder}/values.npy"), every)
 
-    print(
-        f"\nFrom an empty shelf the discounted cost is {-solution.value[0]:.4f} +- {solution.error_bound:.0e}"
-    )
+    print(f"\nFrom an empty shelf the discounted cost is {-solution.value[0]:.4f} +- {solution.error_bound:.0e}")
     only_fresh = np.arange(11) * 11 ** (life - 1)
     print(f"Orders with 0 to 10 fresh units and nothing else: {solution.policy[only_fresh]}")
     return {"solution": solution, "bounds": bounds}

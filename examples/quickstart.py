@@ -34,9 +34,7 @@ def main(plot=None):
         print(f"{gamma:.3f} {value:9.2f}")
 
     # The derivative in a reward is the discounted number of times that the reward is collected.
-    visits = jax.jit(jax.grad(lambda reward: jaxdp.solve(jaxdp.problems.gridworld(reward), 0.9).value[1]))(
-        10.0
-    )
+    visits = jax.jit(jax.grad(lambda reward: jaxdp.solve(jaxdp.problems.gridworld(reward), 0.9).value[1]))(10.0)
     print(f"\nd value(A) / d reward(A) = {visits:.4f}")
 
     if plot:

@@ -106,8 +106,6 @@ def main(plot=None):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description="Rust (1987): maximum likelihood for bus engine replacement."
-    )
+    parser = argparse.ArgumentParser(description="Rust (1987): maximum likelihood for bus engine replacement.")
     parser.add_argument("--plot", metavar="FILE", help="save the fitted replacement rate as a picture")
     main(**vars(parser.parse_args()))

@@ -54,9 +54,7 @@ def main(plot=None):
     print(f"Share of households at the borrowing limit: {wealth[0]:.1%}")
 
     if plot:
-        ax = jaxdp.plot.line(
-            wealth.cumsum(), ASSETS, xlabel="assets", ylabel="share of households with no more"
-        )
+        ax = jaxdp.plot.line(wealth.cumsum(), ASSETS, xlabel="assets", ylabel="share of households with no more")
         ax.set_title(f"Stationary wealth at an interest rate of {rates[-1]:.2%}")
         ax.figure.savefig(plot, bbox_inches="tight")
     return {"interest": rates[-1], "supplies": supplies, "wealth": wealth}

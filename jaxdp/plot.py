@@ -303,9 +303,7 @@ def _step(move: str | tuple[int, int]) -> Any:
     return np.sum([(0, 0), *(_COMPASS[point] for point in move)], axis=0)
 
 
-def _arrow_lengths(
-    value: Any, q: Any, policy: Any, tol: float | None, n_cells: int, n_moves: int
-) -> np.ndarray | None:
+def _arrow_lengths(value: Any, q: Any, policy: Any, tol: float | None, n_cells: int, n_moves: int) -> np.ndarray | None:
     """A length from 0 to 1 for each cell and action, or None if there is no policy to show."""
     if q is not None and policy is not None:
         raise ValueError("Pass q or policy, not both.")
@@ -363,9 +361,7 @@ def _write(ax: Axes, cells: np.ndarray, ink: np.ndarray, fmt: str | None, height
     cell = min(box.height / cells.shape[0], box.width / cells.shape[1]) * 72 / ax.figure.dpi
     for row, column in np.argwhere(known):
         text = format(cells[row, column], fmt)
-        ax.text(
-            column, row, text, ha="center", va="center", color=ink[row, column], size=min(13, height * cell)
-        )
+        ax.text(column, row, text, ha="center", va="center", color=ink[row, column], size=min(13, height * cell))
     return True
 
 

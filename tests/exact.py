@@ -38,9 +38,7 @@ class Exact:
         for s, choice in enumerate(policy):
             if self.terminal[s] or choice is None:
                 continue
-            weights = (
-                {a: Fraction(float(w)) for a, w in enumerate(choice) if w} if np.ndim(choice) else {choice: 1}
-            )
+            weights = {a: Fraction(float(w)) for a, w in enumerate(choice) if w} if np.ndim(choice) else {choice: 1}
             for a, weight in weights.items():
                 row, reward = self.rows[s][a]
                 share = Fraction(weight) / sum(weights.values())
@@ -60,10 +58,7 @@ class Exact:
                 s
                 for s in resting
                 if self.terminal[s]
-                or any(
-                    not r and all(t in resting for t, p in enumerate(row) if p)
-                    for row, r in self.rows[s].values()
-                )
+                or any(not r and all(t in resting for t, p in enumerate(row) if p) for row, r in self.rows[s].values())
             }
         policy = dict.fromkeys(resting)
         for _ in range(self.S):

@@ -88,15 +88,8 @@ def awkward(seed):
     offsets = np.argsort(rng.random((S, A, S)) + (np.arange(S) >= size[:, None, None]), -1)[..., :K]
     next_state = (lowest[:, None, None] + offsets).astype(np.int32)
     if tied := rng.random() < 0.5:  # Dyadic numbers make ties exact.
-        prob = np.array([[1, 0, 0], [1, 0, 0], [0.5, 0.5, 0], [0.5, 0.25, 0.25]])[
-            rng.integers(4, size=(S, A))
-        ]
-        R = (
-            rng.choice(
-                [[-1, 0, 0, 0], [-1, -1, -2, 0], [-2, -1, 0, 1], [0, 0, 0, 0]][rng.integers(4)], (S, A)
-            )
-            * 1.0
-        )
+        prob = np.array([[1, 0, 0], [1, 0, 0], [0.5, 0.5, 0], [0.5, 0.25, 0.25]])[rng.integers(4, size=(S, A))]
+        R = rng.choice([[-1, 0, 0, 0], [-1, -1, -2, 0], [-2, -1, 0, 1], [0, 0, 0, 0]][rng.integers(4)], (S, A)) * 1.0
     else:
         prob = rng.dirichlet(np.full(K, rng.choice([0.3, 3])), (S, A)) * (rng.random((S, A, K)) < 0.7)
         prob[..., 0] += 0.05
@@ -108,9 +101,7 @@ def awkward(seed):
     mask = rng.random((S, A)) < 0.65
     mask[np.arange(S), rng.integers(A, size=S)] = True
     ignored = ~mask | terminal[:, None]
-    return Arrays(
-        next_state, np.where(ignored[..., None], np.nan, prob), np.where(ignored, np.nan, R), mask, terminal
-    )
+    return Arrays(next_state, np.where(ignored[..., None], np.nan, prob), np.where(ignored, np.nan, R), mask, terminal)
 
 
 def random_policy(arrays, seed):

@@ -43,9 +43,7 @@ def check_model(mdp):
     # The compiled program is that of one device: nothing in it has a row for every state and action.
     whole = re.findall(r"\[1000,2,(?:3|1000)\]|\[2000,1000\]|\[6000[,\]]", program.as_text())
     assert not whole, set(whole)
-    assert program.memory_analysis().argument_size_in_bytes < 0.6 * sum(
-        x.nbytes for x in jax.tree.leaves((mdp, mdp.R))
-    )
+    assert program.memory_analysis().argument_size_in_bytes < 0.6 * sum(x.nbytes for x in jax.tree.leaves((mdp, mdp.R)))
 
 
 def check_batch(mesh):
@@ -64,9 +62,7 @@ def check_batch(mesh):
 
 
 def main(what):
-    mesh = jax.make_mesh(
-        (jax.device_count(),), ("x",), (AxisType.Explicit if "explicit" in what else AxisType.Auto,)
-    )
+    mesh = jax.make_mesh((jax.device_count(),), ("x",), (AxisType.Explicit if "explicit" in what else AxisType.Auto,))
     if what.endswith("batch"):
         check_batch(mesh)
     elif what == "explicit":

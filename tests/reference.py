@@ -63,15 +63,11 @@ def induction(P, rewards, gamma, final, temperature=None):
     values = [final]
     for R in rewards[::-1]:
         q = R + gamma * P @ values[0]
-        values.insert(
-            0, q.max(1) if temperature is None else temperature * logsumexp(q / temperature, axis=1)
-        )
+        values.insert(0, q.max(1) if temperature is None else temperature * logsumexp(q / temperature, axis=1))
     return np.array(values)
 
 
 def derivative(f, x, step=1e-4):
     """Central differences of fourth order, with the derivative's axis last."""
     moves = step * np.eye(len(x))
-    return np.stack(
-        [(8 * (f(x + d) - f(x - d)) - (f(x + 2 * d) - f(x - 2 * d))) / (12 * step) for d in moves], -1
-    )
+    return np.stack([(8 * (f(x + d) - f(x - d)) - (f(x + 2 * d) - f(x - 2 * d))) / (12 * step) for d in moves], -1)

@@ -29,9 +29,7 @@ def haddad_monmege(n, way_out=None, steps=False):
 @pytest.mark.parametrize("kind", ["dense", "sparse"])
 def test_very_long_episodes_are_right_or_refused(kind, dtype):
     def solved(n, **options):
-        solution = jaxdp.solve(
-            build(kind, haddad_monmege(n, **options).astype(dtype)), 1, allow_unconverged=True
-        )
+        solution = jaxdp.solve(build(kind, haddad_monmege(n, **options).astype(dtype)), 1, allow_unconverged=True)
         return float(solution.value[n]), float(solution.error_bound), solution.status
 
     for n in (5, 20, 40, 60):
@@ -52,9 +50,7 @@ def test_python_discount_keeps_its_digits(solver):
         solution = solver(jaxdp.MDP([[[1]]], [[1]]), gamma)
         assert solution.value.dtype == np.float32
         assert (
-            distance(solution.value, [1 / (1 - Fraction(gamma))])
-            <= float(solution.error_bound)
-            <= 1e-6 / (1 - gamma)
+            distance(solution.value, [1 / (1 - Fraction(gamma))]) <= float(solution.error_bound) <= 1e-6 / (1 - gamma)
         )
 
 
@@ -116,9 +112,7 @@ def test_cotangents_of_any_scale():
     mdp = jaxdp.MDP([[[0.5, 0.5]], [[0.25, 0.75]]], [[1], [2]])
     gradient = jax.jit(jax.grad(lambda R, c: c * jaxdp.solve(mdp.replace(R=R), 0.9).value[0]))
     for c in (0.0, 1e-20, 1e-10, 1.0, 1e10, 1e20):
-        np.testing.assert_allclose(
-            gradient(mdp.R, c)[:, 0], c * np.array([4.193548387, 5.806451613]), rtol=1e-6
-        )
+        np.testing.assert_allclose(gradient(mdp.R, c)[:, 0], c * np.array([4.193548387, 5.806451613]), rtol=1e-6)
 
 
 def test_derivative_does_not_depend_on_init():
@@ -128,9 +122,7 @@ def test_derivative_does_not_depend_on_init():
 
 
 def test_a_batch_of_discounts_may_include_0_and_1():
-    solution = jax.vmap(lambda gamma: jaxdp.solve(jaxdp.MDP([[[1]]], [[1]]), gamma))(
-        jnp.array([0, 0.5, 0.9, 1])
-    )
+    solution = jax.vmap(lambda gamma: jaxdp.solve(jaxdp.MDP([[[1]]], [[1]]), gamma))(jnp.array([0, 0.5, 0.9, 1]))
     np.testing.assert_allclose(solution.value[:, 0], [1, 2, 10, np.nan], rtol=1e-6)
     assert solution.status.tolist() == [Status.CONVERGED] * 3 + [Status.UNBOUNDED]
     assert solution.policy[:, 0].tolist() == [0, 0, 0, -1]
@@ -166,13 +158,9 @@ def test_forest_hessian(x64):
         P = jnp.stack([wait, jnp.eye(3)[jnp.zeros(3, int)]], 1)
         return jaxdp.solve(jaxdp.MDP(P, [[0, 0], [0, 1], [reward, 2]]), gamma).value[0]
 
-    gradient, hessian = jax.jit(lambda x: (jax.grad(value)(x), jax.hessian(value)(x)))(
-        jnp.array([4, 0.9, 0.1])
-    )
+    gradient, hessian = jax.jit(lambda x: (jax.grad(value)(x), jax.hessian(value)(x)))(jnp.array([4, 0.9, 0.1]))
     np.testing.assert_allclose(gradient, [6.561, 320.76, -58.32], rtol=1e-10)
-    np.testing.assert_allclose(
-        hessian, [[0, 80.19, -14.58], [80.19, 6480, -712.8], [-14.58, -712.8, 64.8]], atol=1e-8
-    )
+    np.testing.assert_allclose(hessian, [[0, 80.19, -14.58], [80.19, 6480, -712.8], [-14.58, -712.8, 64.8]], atol=1e-8)
 
 
 @pytest.mark.parametrize("n", [60, 400])
@@ -195,9 +183,7 @@ def test_a_slippery_lake_where_every_move_ties(dtype):
     turns = (np.arange(4)[:, None] + np.array([0, 1, 3])) % 4
     next_state = np.clip(cells + np.array([[-1, 0], [0, 1], [1, 0], [0, -1]])[turns], 0, n - 1) @ [n, 1]
     prob = np.broadcast_to([0.8, 0.1, 0.1], next_state.shape)
-    mdp = jaxdp.SparseMDP(
-        next_state, prob, 1.0 * (next_state == n * n - 1), terminal=np.arange(n * n) == n * n - 1
-    )
+    mdp = jaxdp.SparseMDP(next_state, prob, 1.0 * (next_state == n * n - 1), terminal=np.arange(n * n) == n * n - 1)
     solution = jaxdp.solve(mdp, 1)
     assert np.abs(solution.value[:-1] - 1).max() <= solution.error_bound < 1e4 * np.finfo(dtype).eps
     steps = jaxdp.evaluate(mdp.replace(R=np.ones((n * n, 4))), solution.policy, 1).value

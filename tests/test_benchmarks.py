@@ -44,9 +44,7 @@ def test_a_workload_agrees_with_its_peer(tmp_path: Path) -> None:
         "--json",
         str(tmp_path / "results.json"),
     )
-    (trial,) = json.loads((tmp_path / "results.json").read_text())["results"]["policy_batch"]["peers"][
-        "numpy"
-    ]
+    (trial,) = json.loads((tmp_path / "results.json").read_text())["results"]["policy_batch"]["peers"]["numpy"]
     assert trial["error"] <= 1e-6
     assert "| numpy LU |" in output
 

@@ -84,10 +84,7 @@ def test_derivatives_pass_through(kind, convert):
     def direct(prob):
         row = prob[0, 1]
         # The operator's reward is built outside the model, so it is not divided by the row's sum.
-        return (
-            row @ PAID[0, 1] / (1 if kind == "operator" else row.sum())
-            + 0.5 * row @ v[NEXT[0, 1]] / row.sum()
-        )
+        return row @ PAID[0, 1] / (1 if kind == "operator" else row.sum()) + 0.5 * row @ v[NEXT[0, 1]] / row.sum()
 
     assert_allclose(jax.jit(jax.grad(backup))(PROB), jax.jit(jax.grad(direct))(PROB), atol=1e-5)
 

@@ -40,9 +40,7 @@ def test_soft(kind, dtype):
         assert solution.converged
         assert solution.iterations <= 20
         assert np.abs(solution.value - v).max() <= solution.error_bound + 1e-11 * np.abs(v).max()
-        np.testing.assert_allclose(
-            solution.log_policy, log_policy, 1e-4, (1e-9 + 20 * eps * np.ptp(v) + 20 * eps) / t
-        )
+        np.testing.assert_allclose(solution.log_policy, log_policy, 1e-4, (1e-9 + 20 * eps * np.ptp(v) + 20 * eps) / t)
         cold = run(arrays, gamma, dtype.type(1e-12))
         np.testing.assert_allclose(cold.value, reference.optimum(P, R, float(gamma)), 1e-5, 1e-6)
 
@@ -135,9 +133,7 @@ def test_occupancy_and_stationary_distribution(kind, dtype):
         visits, shares = run(arrays, policy, gamma, start)
         P = np.nan_to_num(arrays.dense().astype(float))
         P /= np.maximum(P.sum(-1, keepdims=True), 1e-9)
-        weights = (
-            policy / np.maximum(policy.sum(1, keepdims=True, dtype=float), 1e-9) * ~arrays.terminal[:, None]
-        )
+        weights = policy / np.maximum(policy.sum(1, keepdims=True, dtype=float), 1e-9) * ~arrays.terminal[:, None]
         expected = reference.occupancy(P, weights, float(gamma), start)
         tolerance = 2e-5 if dtype == np.float32 else 1e-9
         assert np.abs(visits - expected).sum() <= tolerance * expected.sum(), seed
@@ -169,9 +165,7 @@ def test_the_criteria_agree(kind, x64):
     np.testing.assert_allclose(
         jaxdp.backward_induction(mdp, 0.9, horizon=300).value[0], jaxdp.solve(mdp, 0.9).value, atol=1e-11
     )
-    np.testing.assert_allclose(
-        2**-30 * jaxdp.solve(mdp, 1 - 2**-30).value, jaxdp.solve_average(mdp).gain, atol=1e-8
-    )
+    np.testing.assert_allclose(2**-30 * jaxdp.solve(mdp, 1 - 2**-30).value, jaxdp.solve_average(mdp).gain, atol=1e-8)
 
     def finite_return(R):
         solution = jaxdp.backward_induction(mdp.replace(R=R), horizon=5, temperature=0.3)
@@ -203,6 +197,4 @@ def test_simulate_pays_the_reward_that_occurred():
     episode = jaxdp.simulate(jax.random.key(0), mdp, [0, 0], horizon=50)
     assert episode.rewards.tolist() == (4 * episode.states[1:]).tolist()
     with pytest.raises(ValueError, match="cannot be sampled"):
-        jaxdp.simulate(
-            jax.random.key(0), jaxdp.OperatorMDP(lambda _, v: v[:, None], (), [[0]]), [0], horizon=1
-        )
+        jaxdp.simulate(jax.random.key(0), jaxdp.OperatorMDP(lambda _, v: v[:, None], (), [[0]]), [0], horizon=1)

@@ -32,9 +32,7 @@ def finish(*processes):
             process.kill()
 
 
-@pytest.mark.parametrize(
-    "what", ["dense,sparse", "event,operator", "explicit", "batch", "explicit batch", "example"]
-)
+@pytest.mark.parametrize("what", ["dense,sparse", "event,operator", "explicit", "batch", "explicit batch", "example"])
 def test_four_devices(what):
     finish(start(4, what))
 

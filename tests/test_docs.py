@@ -31,9 +31,7 @@ def test_page(page, tmp_path, monkeypatch):
 def test_docstrings():
     matplotlib.use("Agg")
     results = [
-        doctest.testmod(
-            importlib.import_module(module.name), extraglobs={"jax": jax, "jnp": jnp, "jaxdp": jaxdp}
-        )
+        doctest.testmod(importlib.import_module(module.name), extraglobs={"jax": jax, "jnp": jnp, "jaxdp": jaxdp})
         for module in pkgutil.walk_packages(jaxdp.__path__, "jaxdp.")
     ]
     assert sum(result.attempted for result in results) > 30

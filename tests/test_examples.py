@@ -91,9 +91,7 @@ def test_quickstart_needs_no_extras(tmp_path):
         "sys.modules.update(dict.fromkeys(['matplotlib', 'optax', 'gymnasium', 'pandas', 'quantecon'])); "
         f"runpy.run_path({str(ROOT / 'examples' / 'quickstart.py')!r}, run_name='__main__')"
     )
-    done = subprocess.run(
-        [sys.executable, "-c", code, "--help"], cwd=tmp_path, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-c", code, "--help"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "--plot FILE" in done.stdout, done.stderr
 
 
@@ -111,9 +109,7 @@ def test_gambler(run):
     for method in ("value_iteration", "policy_iteration"):
         for p in (0.4, 0.25):
             assert_allclose(results[p][method][[25, 50, 75]], [p * p, p, p + (1 - p) * p], atol=1e-12, rtol=0)
-        assert_allclose(
-            results[0.55][method][:100], (1 - r ** np.arange(100)) / (1 - r**100), atol=1e-10, rtol=0
-        )
+        assert_allclose(results[0.55][method][:100], (1 - r ** np.arange(100)) / (1 - r**100), atol=1e-10, rtol=0)
     capital = np.arange(1, 100)
     assert_array_equal(np.argwhere(results[0.55]["stakes"]), np.c_[capital, np.ones(99)])
     assert_array_equal(results[0.4]["stakes"], results[0.25]["stakes"])
@@ -210,9 +206,7 @@ def test_successor_features_keep_their_guarantee(run):
     module, P = example("successor_features"), np.asarray(results["world"].P, float)
     P[np.asarray(results["world"].terminal)] = 0
     shares = []
-    for w, policy, floor, optimal in zip(
-        *map(results.get, ("weights", "policies", "floor", "optimal")), strict=True
-    ):
+    for w, policy, floor, optimal in zip(*map(results.get, ("weights", "policies", "floor", "optimal")), strict=True):
         R = np.tensordot(w, module.FEATURES, 1)
         earned, best = policy_value(P, R, policy, module.GAMMA), optimum(P, R, module.GAMMA)[0]
         assert_allclose(optimal, best, atol=2e-4, rtol=0)

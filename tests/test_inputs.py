@@ -109,9 +109,7 @@ def test_bad_calls_are_refused(call, message):
 def test_rows_need_only_sum_to_one_within_rounding(x64):
     thirds = MDP(np.full((3, 1, 3), np.float32(1 / 3), float), np.ones((3, 1)))
     np.testing.assert_allclose(jaxdp.bellman_optimality(thirds, np.full(3, 5), 1), 6, rtol=1e-15)
-    assert (
-        MDP(np.full((1000, 1, 1000), 0.001, np.float32), np.ones((1000, 1), np.float32)).dtype == np.float32
-    )
+    assert MDP(np.full((1000, 1, 1000), 0.001, np.float32), np.ones((1000, 1), np.float32)).dtype == np.float32
     half = MDP(jnp.full((3, 1, 3), 1 / 3, jnp.bfloat16), [[1], [1], [1]])
     assert half.dtype == np.float32
     np.testing.assert_allclose(half.P.sum(-1), 1, rtol=1e-6)
@@ -119,20 +117,14 @@ def test_rows_need_only_sum_to_one_within_rounding(x64):
 
 def test_the_model_decides_the_dtype(x64):
     assert MDP(np.eye(2, dtype=bool)[:, None], [[1], [2]]).dtype == np.float64
-    solution = jaxdp.solve(
-        MDP(P.astype(np.float32), R.astype(int)), np.float64(0.9), init=np.zeros(2), tol=1e-3
-    )
-    assert {solution.value.dtype, solution.advantage.dtype, solution.error_bound.dtype} == {
-        np.dtype("float32")
-    }
+    solution = jaxdp.solve(MDP(P.astype(np.float32), R.astype(int)), np.float64(0.9), init=np.zeros(2), tol=1e-3)
+    assert {solution.value.dtype, solution.advantage.dtype, solution.error_bound.dtype} == {np.dtype("float32")}
 
 
 def test_rewards_by_successor():
     paid = np.array([[[4, 0], [np.nan, 5]], [[-np.inf, 1], [2, -np.inf]]])
     np.testing.assert_allclose(MDP(P, paid).R, [[3, 5], [-np.inf, 2]])
-    repeated = SparseMDP(
-        [[[0, 0, 1]]] * 2, [[[0.25, 0.25, 0.5]]] * 2, [[[0, 3, 0]]] * 2, terminal=[False, True]
-    )
+    repeated = SparseMDP([[[0, 0, 1]]] * 2, [[[0.25, 0.25, 0.5]]] * 2, [[[0, 3, 0]]] * 2, terminal=[False, True])
     assert jaxdp.solve(repeated, 0.9).value.tolist() == pytest.approx([1.363636364, 0])
 
 
@@ -167,9 +159,7 @@ def test_step_sees_only_available_pairs():
         jax.debug.callback(lambda s, a: seen.add((int(s), int(a))), s, a)
         return s, 1.0, 1.0
 
-    mdp = events(
-        step, n_actions=2, mask=[[False, True], [True, False], [True, True]], terminal=[False, False, True]
-    )
+    mdp = events(step, n_actions=2, mask=[[False, True], [True, False], [True, True]], terminal=[False, False, True])
     jax.block_until_ready(jaxdp.action_values(mdp, np.zeros(3), 0.9))
     assert seen == {(0, 1), (1, 0)}
 
@@ -180,13 +170,9 @@ def test_a_closed_over_tracer_gets_its_derivative(kind):
 
     def value(p):
         if kind == "event":
-            mdp = events(
-                lambda _, s, a, e: (e, jnp.where(e, 1 - p, p), 1.0), n_states=2, n_events=2, terminal=[0, 1]
-            )
+            mdp = events(lambda _, s, a, e: (e, jnp.where(e, 1 - p, p), 1.0), n_states=2, n_events=2, terminal=[0, 1])
         else:
-            mdp = OperatorMDP(
-                lambda _, v: jnp.full((2, 1), p * v[0] + (1 - p) * v[1]), (), [[1], [1]], terminal=[0, 1]
-            )
+            mdp = OperatorMDP(lambda _, v: jnp.full((2, 1), p * v[0] + (1 - p) * v[1]), (), [[1], [1]], terminal=[0, 1])
         return jaxdp.solve(mdp, 0.9).value[0]
 
     p = jnp.array([0.5, 0.8])

@@ -39,11 +39,7 @@ def chain(name, n=N):
 def lu_solution(arrays, gamma):
     """The optimal values, and the discounted visits from state 0."""
     n, n_actions, k = arrays.prob.shape
-    prob = (
-        arrays.prob.astype(float)
-        / arrays.prob.sum(-1, keepdims=True, dtype=float)
-        * ~arrays.terminal[:, None, None]
-    )
+    prob = arrays.prob.astype(float) / arrays.prob.sum(-1, keepdims=True, dtype=float) * ~arrays.terminal[:, None, None]
     P = sparse.csr_array(
         (prob.ravel(), (np.repeat(np.arange(n * n_actions), k), arrays.next_state.ravel())),
         (n * n_actions, n),
@@ -122,9 +118,7 @@ def test_a_slow_queue_in_the_long_run():
 
 def test_a_band_that_is_wrong_costs_only_time(x64):
     arrays = chain("wide")
-    check(
-        jax.jit(lambda arrays: build("sparse", arrays, bandwidth=1))(arrays), arrays, np.float64(0.99), 1e-10
-    )
+    check(jax.jit(lambda arrays: build("sparse", arrays, bandwidth=1))(arrays), arrays, np.float64(0.99), 1e-10)
 
 
 def test_corridor_closed_form():
@@ -141,9 +135,7 @@ def test_a_large_ring_needs_memory_in_proportion(kind):
     )
     mdp = build(kind, arrays)
     program = (
-        jax.jit(jax.value_and_grad(lambda R, mdp: jaxdp.solve(mdp.replace(R=R), 0.9).value[-3]))
-        .lower(R, mdp)
-        .compile()
+        jax.jit(jax.value_and_grad(lambda R, mdp: jaxdp.solve(mdp.replace(R=R), 0.9).value[-3])).lower(R, mdp).compile()
     )
     value, slope = program(R, mdp)
     assert value == pytest.approx(0.9**3, rel=1e-5)
@@ -157,17 +149,13 @@ def _shuffle(p, s, a, e):
 
 def test_many_events_are_not_stored(x64):
     def first(p):
-        return jaxdp.solve(jaxdp.EventMDP(_shuffle, p, n_states=1000, n_actions=2, n_events=3000), 0.9).value[
-            0
-        ]
+        return jaxdp.solve(jaxdp.EventMDP(_shuffle, p, n_states=1000, n_actions=2, n_events=3000), 0.9).value[0]
 
     def exact(p):
         s, a, e = np.indices((1000, 2, 3000))
         prob = np.where(e < 1500, p, 1 - p) / 1500
         R = (prob * (np.sin(s + a) + e / 3000)).sum(-1)
-        P = np.bincount(((2 * s + a) * 1000 + (7 * s + 13 * e + a) % 1000).ravel(), prob.ravel()).reshape(
-            1000, 2, 1000
-        )
+        P = np.bincount(((2 * s + a) * 1000 + (7 * s + 13 * e + a) % 1000).ravel(), prob.ravel()).reshape(1000, 2, 1000)
         v = np.zeros(1000)
         for _ in range(300):
             v = (R + 0.9 * (P @ v)).max(1)
@@ -176,9 +164,7 @@ def test_many_events_are_not_stored(x64):
     value, slope = jax.jit(jax.value_and_grad(first))(0.3)
     assert value == pytest.approx(exact(0.3), rel=1e-10)
     assert slope == pytest.approx((exact(0.3001) - exact(0.2999)) / 2e-4, rel=1e-6)
-    huge = jaxdp.EventMDP._unchecked(
-        **vars(jaxdp.EventMDP(_shuffle, 0.3, n_states=1000, n_actions=1, n_events=3000))
-    )
+    huge = jaxdp.EventMDP._unchecked(**vars(jaxdp.EventMDP(_shuffle, 0.3, n_states=1000, n_actions=1, n_events=3000)))
     huge = huge._with(_sizes=(20_000, 10, 3000))
     program = jax.jit(jax.grad(lambda mdp: jaxdp.solve(mdp, 0.9).value[0])).lower(huge).compile()
     assert program.memory_analysis().temp_size_in_bytes < 20_000 * 10 * 3000

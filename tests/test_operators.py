@@ -39,13 +39,9 @@ def test_operators_follow_their_definitions(kind, dtype):
         np.testing.assert_allclose(q, expected, **tolerance)
         np.testing.assert_allclose(best, [expected.max(1)] * 2, **tolerance)
         for found, weights in zip(means, (policy, np.eye(A)[policy.argmax(1)]), strict=True):
-            np.testing.assert_allclose(
-                found, [(weights * np.where(weights > 0, expected, 0)).sum(1)] * 3, **tolerance
-            )
+            np.testing.assert_allclose(found, [(weights * np.where(weights > 0, expected, 0)).sum(1)] * 3, **tolerance)
         assert greedy.tolist() == q.argmax(1).tolist()
-        np.testing.assert_allclose(
-            uniform[going], (arrays.mask / arrays.mask.sum(1, keepdims=True))[going], rtol=1e-6
-        )
+        np.testing.assert_allclose(uniform[going], (arrays.mask / arrays.mask.sum(1, keepdims=True))[going], rtol=1e-6)
         np.testing.assert_allclose(
             slope, 0.9 * np.einsum("sa,sat->t", policy, np.nan_to_num(arrays.dense())) * going, 1e-5
         )
@@ -59,9 +55,7 @@ def test_operators_follow_their_definitions(kind, dtype):
 
 @pytest.mark.parametrize("with_policy", [False, True])
 def test_error_bound_holds_for_any_values(with_policy):
-    run = jax.jit(
-        lambda arrays, v, gamma, policy: jaxdp.error_bound(build("sparse", arrays), v, gamma, policy=policy)
-    )
+    run = jax.jit(lambda arrays, v, gamma, policy: jaxdp.error_bound(build("sparse", arrays), v, gamma, policy=policy))
     for seed in range(40):
         arrays, gamma = awkward(seed).astype(np.float32), np.float32([0.5, 0.999, 1][seed % 3])
         policy = random_policy(arrays, seed) if with_policy else None
@@ -71,9 +65,7 @@ def test_error_bound_holds_for_any_values(with_policy):
             assert run(arrays, np.zeros(S, np.float32), gamma, policy) == np.inf
             continue
         for noise in (0, 1e-3, 1):
-            v = np.array(values, np.float32) * np.random.default_rng(seed).normal(1, noise, S).astype(
-                np.float32
-            )
+            v = np.array(values, np.float32) * np.random.default_rng(seed).normal(1, noise, S).astype(np.float32)
             bound, error = float(run(arrays, v, gamma, policy)), distance(v, values)
             size = np.abs(v).max() + np.nanmax(np.abs(arrays.R), initial=0)
             assert error <= bound <= (2 * error + 1e-4 * size) / (1 - gamma if gamma < 1 else 1)

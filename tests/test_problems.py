@@ -24,9 +24,7 @@ def successors(mdp):
 
 def test_walls_edges_goals_and_starts():
     mdp = grid("S # G \n S . *", step_reward=-1, bump_reward=-2, rewards={"G": 10, "*": 3})
-    assert_array_equal(
-        successors(mdp)[[0, 3, 4, 5]], [[0, 0, 3, 0], [0, 4, 3, 3], [4, 5, 4, 3], [2, 5, 5, 4]]
-    )
+    assert_array_equal(successors(mdp)[[0, 3, 4, 5]], [[0, 0, 3, 0], [0, 4, 3, 3], [4, 5, 4, 3], [2, 5, 5, 4]])
     rewards = [[-3, -3, -1, -3], [-1, -1, -3, -3], [-3, 2, -3, -1], [9, 0, 0, -1]]
     assert_array_equal(np.asarray(mdp.R)[[0, 3, 4, 5]], rewards)
     assert_array_equal(mdp.terminal, [0, 1, 1, 0, 0, 0])

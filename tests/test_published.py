@@ -23,9 +23,7 @@ class Solved:
             self.double_model = build()
             self.double = jax.device_get(solver(self.double_model))
             # A bound refers to the stored arrays, so its reference is the rounded model, solved in float64.
-            widened = jax.tree.map(
-                lambda x: np.asarray(x, float) if x.dtype == np.float32 else x, self.single_model
-            )
+            widened = jax.tree.map(lambda x: np.asarray(x, float) if x.dtype == np.float32 else x, self.single_model)
             rounded = jax.device_get(solver(widened.replace()))
         self.field = field
         single, double = getattr(self.single, field), getattr(self.double, field)
@@ -165,9 +163,7 @@ CARS_MOVED = """
 def test_car_rental():
     """Sutton and Barto, Example 4.2. The table is a third party's printed solution."""
     move_nothing = np.full(441, 5)
-    solved = Solved(
-        problems.car_rental, lambda mdp: jaxdp.policy_iteration(mdp, 0.9, init_policy=move_nothing)
-    )
+    solved = Solved(problems.car_rental, lambda mdp: jaxdp.policy_iteration(mdp, 0.9, init_policy=move_nothing))
     solved.chooses(np.array(CARS_MOVED.split(), int) + 5)
     for solution in (solved.double, solved.single):
         assert solution.iterations == 5  # Policies evaluated: the first, and four improvements.
@@ -179,9 +175,7 @@ def test_gambler_plays_boldly_against_the_odds(allow_zero):
     """Sutton and Barto, Example 4.3, and the closed form of bold play."""
     s, bold = np.arange(101), np.r_[np.zeros(100), 1]
     for _ in range(100):
-        bold = np.where(
-            s <= 50, 0.4 * bold[np.minimum(2 * s, 100)], 0.4 + 0.6 * bold[np.maximum(2 * s - 100, 0)]
-        )
+        bold = np.where(s <= 50, 0.4 * bold[np.minimum(2 * s, 100)], 0.4 + 0.6 * bold[np.maximum(2 * s - 100, 0)])
     solved = optimum(lambda: problems.gambler(0.4, allow_zero=allow_zero), 1.0)
     solved.has([0.16, 0.4, 0.64], 1e-12, at=[25, 50, 75])
     solved.has([0.002065624776544316, 0.9643329672271289], 1e-11, at=[1, 99])

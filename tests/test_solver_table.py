@@ -24,10 +24,7 @@ MIXING = [{0: 0.75, 1: 0.25}, {0: 0.25, 1: 0.75}]
 LOOP = [[(1, {0: 1})]]
 GAMBLER = [
     None,
-    *(
-        [(0.4 * (s + a == 8), {s + a: 0.4, s - a: 0.6}) for a in range(1, min(s, 8 - s) + 1)]
-        for s in range(1, 8)
-    ),
+    *([(0.4 * (s + a == 8), {s + a: 0.4, s - a: 0.6}) for a in range(1, min(s, 8 - s) + 1)] for s in range(1, 8)),
     None,
 ]
 

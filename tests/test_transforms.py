@@ -161,7 +161,7 @@ def test_jacfwd_and_hessian(name, kind, x64):
     ("outer", "inner"), [(jax.jacrev, jax.jacrev), (jax.jacfwd, jax.jacfwd), (jax.jacrev, jax.jacfwd)]
 )
 def test_other_orders_of_second_derivative(outer, inner, x64):
-    loss, expected = losses("soft", "dense")
+    _, expected = losses("soft", "dense")
     fixed = THETAS[0].copy()
     direction = np.array([1.0, 0.0, 0.5, -0.3])
     truth = reference.derivative(

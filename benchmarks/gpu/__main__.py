@@ -36,9 +36,7 @@ def _results(plan: list[steps.Step], small: bool) -> Iterator[Row]:
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument(
-        "--small", action="store_true", help="a few tiny models, for a CPU; times mean nothing"
-    )
+    parser.add_argument("--small", action="store_true", help="a few tiny models, for a CPU; times mean nothing")
     small, start = parser.parse_args().small, time.perf_counter()
     plan = steps.plan(small)
     results = _results(plan, small)

@@ -11,16 +11,12 @@ def on_host(tables: Tables) -> Tables:
     """The problem that jaxdp's bound refers to: the stored numbers, with each row divided by its sum."""
     prob, R, gamma, policy = (None if x is None else np.asarray(x, np.float64) for x in tables[1:])
     prob, policy = (None if x is None else x / x.sum(-1, keepdims=True) for x in (prob, policy))
-    return Tables(
-        None if tables.next_state is None else np.asarray(tables.next_state), prob, R, gamma, policy
-    )
+    return Tables(None if tables.next_state is None else np.asarray(tables.next_state), prob, R, gamma, policy)
 
 
 def values(tables: Tables) -> np.ndarray:
     """`[members, S]`."""
-    return np.array(
-        [_optimum(one)[0] if one.policy is None else one.evaluate_by_lu() for one in tables.members()]
-    )
+    return np.array([_optimum(one)[0] if one.policy is None else one.evaluate_by_lu() for one in tables.members()])
 
 
 def gradient(one: Tables) -> np.ndarray:

@@ -27,9 +27,7 @@ class Trajectory(NamedTuple):
     done: Bool[Array, " T"]
 
 
-def simulate(
-    key: Array, mdp: Model, policy: ArrayLike, *, horizon: int, start: ArrayLike | None = None
-) -> Trajectory:
+def simulate(key: Array, mdp: Model, policy: ArrayLike, *, horizon: int, start: ArrayLike | None = None) -> Trajectory:
     """Samples one episode. For many, `vmap` over keys.
 
     Args:
@@ -89,6 +87,4 @@ def _simulate(
     first = _draw(first_key, start)
     states, actions, rewards = lax.scan(step, first, (jnp.arange(horizon), jax.random.split(key, horizon)))[1]
     visited = jnp.where(valid, jnp.concatenate([first[None], states]), -1)
-    return Trajectory(
-        visited, jnp.where(valid, actions, -1), nan_unless(valid, rewards), terminal[states]
-    ), valid
+    return Trajectory(visited, jnp.where(valid, actions, -1), nan_unless(valid, rewards), terminal[states]), valid

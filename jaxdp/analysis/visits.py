@@ -132,9 +132,7 @@ def _flow(chain: Chain, source: Array, mass: Array, options: _Options, valid: Ar
     frozen, b, total, (tol, max_iter, init) = lax.stop_gradient((chain, source, mass, options))
     target = 0.0 if tol is None else tol * frozen.leak
     init = None if init is None else init.astype(b.dtype)
-    result = linear.solve(
-        frozen, b, total, transposed=True, target=target, max_steps=valid * max_iter, init=init
-    )
+    result = linear.solve(frozen, b, total, transposed=True, target=target, max_steps=valid * max_iter, init=init)
     ok = valid & result.ok & (True if tol is None else (result.residual <= target) | (result.error <= tol))
     failure = jnp.where(result.steps >= max_iter, Status.MAX_ITER, Status.PRECISION)
     y = implicit(_flow_tangent, (chain, source, mass), jnp.where(ok, jnp.maximum(result.x, 0), 0), ok)
@@ -190,9 +188,7 @@ def _finite_occupancy(
     onward = transpose(prepared.mean, start)
 
     @jax.checkpoint
-    def step(
-        carry: tuple[Array, Array, Array], current: Array | None
-    ) -> tuple[tuple[Array, Array, Array], Array]:
+    def step(carry: tuple[Array, Array, Array], current: Array | None) -> tuple[tuple[Array, Array, Array], Array]:
         here, total, lost = carry
         choice, allowed = normalised(policy if current is None else current, prepared)
         visits = jnp.where(prepared.terminal, 0, here)[:, None] * as_weights(choice, prepared.R)

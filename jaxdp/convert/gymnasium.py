@@ -49,12 +49,7 @@ def from_gymnasium(env: Any) -> SparseMDP | RaggedMDP:
             f"The states of env.unwrapped.P must be 0 to {S - 1}, but one is {stray!r}. For other labels, "
             "use jaxdp.from_transitions."
         )
-    rows = [
-        _outcome(s, a, outcome, S)
-        for s in range(S)
-        for a, outcomes in _items(table[s])
-        for outcome in outcomes
-    ]
+    rows = [_outcome(s, a, outcome, S) for s in range(S) for a, outcomes in _items(table[s]) for outcome in outcomes]
     if not rows:
         raise ValueError("env.unwrapped.P lists no transitions. If `reset` builds it, call that first.")
     state, action, next_state, prob, reward = map(np.array, zip(*rows, strict=True))

@@ -41,9 +41,7 @@ def from_quantecon(ddp: Any) -> Model:
     state, action = np.asarray(ddp.s_indices, np.int64), np.asarray(ddp.a_indices, np.int64)
     S, A = ddp.Q.shape[1], int(action.max()) + 1
     require_indexable(S, A)
-    require_memory(
-        24 * S * A, f"A model of {S:,} states and {A:,} actions", "Number each state's actions from 0."
-    )
+    require_memory(24 * S * A, f"A model of {S:,} states and {A:,} actions", "Number each state's actions from 0.")
     mask, R = np.zeros((S, A), bool), np.zeros((S, A), ddp.R.dtype)
     mask[state, action], R[state, action] = True, ddp.R
     if mask.sum() < len(state):

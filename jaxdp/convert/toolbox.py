@@ -62,9 +62,7 @@ def from_toolbox(
         reward = _stack("R", paid) if paid else _by_pair(R, S, A)
         table = _stack("P", moves)
         # Half precision is left for the constructor, which allows for its rounding.
-        return MDP(
-            table if table.dtype.itemsize < 4 else table.astype(dtype), reward.astype(dtype), **keywords
-        )
+        return MDP(table if table.dtype.itemsize < 4 else table.astype(dtype), reward.astype(dtype), **keywords)
 
     state, next_state, prob = zip(*(nonzeros(f"P[{a}]", x) for a, x in enumerate(moves)), strict=True)
     if paid:

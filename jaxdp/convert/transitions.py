@@ -49,9 +49,7 @@ def from_transitions(
     actions = _numbering(row[1] for row in table)
     S, A = len(states), len(actions)
     require_indexable(S, A)
-    require_memory(
-        24 * S * A, f"A model of {S:,} states and {A:,} actions", "Let the states share action labels."
-    )
+    require_memory(24 * S * A, f"A model of {S:,} states and {A:,} actions", "Let the states share action labels.")
     pair = np.array([states[row[0]] * A + actions[row[1]] for row in table])
     next_state = np.array([states[row[2]] for row in table])
     prob, reward = np.array([row[3:] for row in table]).T

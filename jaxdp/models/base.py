@@ -107,13 +107,10 @@ class Model(ABC):
         """A copy with some of the constructor's arguments changed. It works under any transform."""
         current = self._arguments() | {"mask": self.mask, "terminal": self.terminal, "start": self.start}
         if unknown := arguments.keys() - current.keys():
-            raise TypeError(
-                f"{type(self).__name__} has no argument {min(unknown)!r}; it has {list(current)}."
-            )
+            raise TypeError(f"{type(self).__name__} has no argument {min(unknown)!r}; it has {list(current)}.")
         # A band cannot be found from traced values. The old one is safe to keep: it only speeds solves up.
         same_moves = arguments.keys() <= {"R", "start"} or (
-            is_traced(self, arguments)
-            and arguments.keys() <= {"R", "start", "prob", "params", "mask", "terminal"}
+            is_traced(self, arguments) and arguments.keys() <= {"R", "start", "prob", "params", "mask", "terminal"}
         )
         model = self._unchecked(_band=self._band) if same_moves else self._unchecked()
         type(self).__init__(model, **(current | arguments))

@@ -123,11 +123,7 @@ class Chain:
         assert band is not None
         width, n_blocks = band.width, -(-S // band.width)
         place = jnp.arange(S) if band.place is None else band.place
-        order = (
-            None
-            if band.place is None
-            else jnp.zeros_like(place).at[place].set(jnp.arange(S, dtype=place.dtype))
-        )
+        order = None if band.place is None else jnp.zeros_like(place).at[place].set(jnp.arange(S, dtype=place.dtype))
 
         def arrange(x: Array, padding: float = 0) -> Array:
             return jnp.pad(x if order is None else take(x, order), (0, -S % width), constant_values=padding)

@@ -65,8 +65,7 @@ def check(model: Model) -> Survey:
             )
         if stuck >= 0:
             raise ValueError(
-                f"State {stuck} has no available action. Give it one, or mark it in `terminal` if it ends "
-                "the episode."
+                f"State {stuck} has no available action. Give it one, or mark it in `terminal` if it ends the episode."
             )
     return found
 
@@ -91,9 +90,7 @@ def _explain_row(model: Model, found: Survey, s: int, a: int) -> str:
         )
     total = prob.sum(dtype=float)
     if total == 0:
-        remedy = (
-            "If the action is unavailable, say so in `mask`; if the state ends the episode, in `terminal`."
-        )
+        remedy = "If the action is unavailable, say so in `mask`; if the state ends the episode, in `terminal`."
     elif 0.9 < total < 1:
         remedy = "If it is a truncated distribution, add the tail to its last outcome."
     else:

@@ -104,9 +104,7 @@ class MDP(Tabular):
     def _sum(self, term: Term) -> Any:
         def columns(first: Array | int, width: int) -> Outcomes:
             prob = lax.dynamic_slice_in_dim(self.P, first, width, axis=2)
-            paid = (
-                lax.dynamic_slice_in_dim(self._reward, first, width, 2) if self._reward_by_outcome else None
-            )
+            paid = lax.dynamic_slice_in_dim(self._reward, first, width, 2) if self._reward_by_outcome else None
             return Outcomes(jnp.arange(S)[:, None, None], first + jnp.arange(width)[None, None], prob, paid)
 
         S = self.n_states
@@ -159,9 +157,7 @@ def _check_shapes(P: tuple[int, ...], R: tuple[int, ...]) -> None:
         elif len(P) == 2:
             remedy = " For a chain with one action, pass P[:, None, :] and R[:, None]."
         elif len(P) > 3:
-            remedy = (
-                " For a batch of models, build one inside jax.vmap; for p(s', r | s, a), use from_dynamics."
-            )
+            remedy = " For a batch of models, build one inside jax.vmap; for p(s', r | s, a), use from_dynamics."
         raise ValueError(f"P must have shape [S, A, S], but has shape {P}.{remedy}")
     if R not in (P, P[:2]):
         raise ValueError(f"R must have shape [S, A] = {P[:2]} or [S, A, S] = {P}, but has shape {R}.")

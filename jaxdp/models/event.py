@@ -94,9 +94,7 @@ class EventMDP(Tabular):
                 inputs.require_shape("R", reward, (S, A), "[S, A]")
                 vars(self)["_reward"] = inputs.cast(reward, self.dtype)
             checks.finish(self, mask, terminal, start)
-            visible = (
-                S > 256 and S * A * E <= _TABLE_ENTRIES and not is_traced(self) and "_band" not in vars(self)
-            )
+            visible = S > 256 and S * A * E <= _TABLE_ENTRIES and not is_traced(self) and "_band" not in vars(self)
             set_band(self, bandwidth, jax.jit(EventMDP._table)(self) if visible else None)
 
     @property
@@ -178,18 +176,15 @@ class EventMDP(Tabular):
         return jnp.where(keep, state, spare_state), jnp.where(keep, action, spare_action)
 
     def _columns(self) -> Callable[[Array | int, int], Outcomes]:
-        pairs = self._available(
-            jnp.arange(self.n_states)[:, None, None], jnp.arange(self.n_actions)[None, :, None]
-        )
+        pairs = self._available(jnp.arange(self.n_states)[:, None, None], jnp.arange(self.n_actions)[None, :, None])
         return lambda first, width: self._outcomes(*pairs, first + jnp.arange(width)[None, None])
 
     def _sum(self, term: Term) -> Any:
-        return sum_outcomes(
-            term, self._columns(), self.n_states * self.n_actions, self.n_events, written_out=False
-        )
+        return sum_outcomes(term, self._columns(), self.n_states * self.n_actions, self.n_events, written_out=False)
 
     def _row(self, state: Array, action: Array) -> Outcomes:
-        return self._outcomes(*(x[None] for x in self._available(state, action)), jnp.arange(self.n_events))
+        state, action = self._available(state, action)
+        return self._outcomes(state[None], action[None], jnp.arange(self.n_events))
 
     def _table(self) -> SparseMDP:
         """All transitions, stored."""
@@ -207,9 +202,9 @@ class EventMDP(Tabular):
         if actions is None:
             actions = jnp.broadcast_to(jnp.arange(A, dtype=jnp.int32), (S, A))
         pairs = self._available(jnp.arange(S)[:, None], actions.reshape(S, -1))
-        pairs = jnp.broadcast_arrays(*pairs, weights.reshape(S, -1))
-        sizes = (S, 1, E * pairs[0].shape[1])
-        chain = EventMDP._unchecked(params=(self, pairs), _step=Function(_mixed_step), _sizes=sizes)
+        slots = jnp.broadcast_arrays(*pairs, weights.reshape(S, -1))
+        sizes = (S, 1, E * slots[0].shape[1])
+        chain = EventMDP._unchecked(params=(self, slots), _step=Function(_mixed_step), _sizes=sizes)
         return chain._table()._with(_reward=None) if S * sizes[2] <= _CHAIN_ENTRIES else chain
 
     def _follow_pays(self, deterministic: bool) -> bool:
@@ -230,8 +225,6 @@ def _mixed_step(params: Any, s: Array, _: Array, event: Array) -> tuple[Array, A
 def _check_result(result: Any) -> None:
     if not isinstance(result, tuple | list) or [getattr(x, "shape", None) for x in result] != [()] * 3:
         shapes = jax.tree.map(lambda x: x.shape, result)
-        raise ValueError(
-            f"step must return three scalars (next_state, prob, reward), but their shapes are {shapes}."
-        )
+        raise ValueError(f"step must return three scalars (next_state, prob, reward), but their shapes are {shapes}.")
     if not jnp.issubdtype(result[0].dtype, jnp.integer):
         raise ValueError(f"step must return next_state as an integer, but it is {result[0].dtype}.")

@@ -34,9 +34,7 @@ class Function:
             return self.original(params, *arguments)
 
 
-def lift(
-    name: str, original: Callable, params: Any, *arguments: jax.ShapeDtypeStruct
-) -> tuple[Function, tuple, Any]:
+def lift(name: str, original: Callable, params: Any, *arguments: jax.ShapeDtypeStruct) -> tuple[Function, tuple, Any]:
     """Traces a function. Returns it, the traced values that it closes over, and the shapes of its result."""
     if not callable(original):
         raise TypeError(f"{name} must be a function, but is {type(original).__name__}.")
@@ -44,11 +42,11 @@ def lift(
     traced, result = jax.make_jaxpr(lambda *args: function((), *args), return_shape=True)(params, *arguments)
     if not is_traced(traced.consts):
         return function, (), result
-    _, with_consts = jax.tree.flatten(result)
+    structure = jax.tree.structure(result)
     body = traced.jaxpr
 
     def lifted(captured: tuple, *args: Any) -> Any:
-        return with_consts.unflatten(jax.core.eval_jaxpr(body, captured, *jax.tree.leaves(args)))
+        return jax.tree.unflatten(structure, jax.core.eval_jaxpr(body, captured, *jax.tree.leaves(args)))
 
     return Function(original, lifted), tuple(map(jnp.asarray, traced.consts)), result
 

@@ -30,14 +30,8 @@ def as_array(name: str, x: Any) -> Any:
 
 def float_dtype(*inputs: Any) -> jnp.dtype:
     """The widest float type among the inputs, at least float32. Lists and integers follow the others."""
-    typed = [
-        x.dtype for x in inputs if hasattr(x, "dtype") and is_float(x) and not getattr(x, "weak_type", False)
-    ]
-    return (
-        jnp.result_type(jnp.float32, *map(jax.dtypes.canonicalize_dtype, typed))
-        if typed
-        else jnp.result_type(float)
-    )
+    typed = [x.dtype for x in inputs if hasattr(x, "dtype") and is_float(x) and not getattr(x, "weak_type", False)]
+    return jnp.result_type(jnp.float32, *map(jax.dtypes.canonicalize_dtype, typed)) if typed else jnp.result_type(float)
 
 
 def cast(x: Any, dtype: Any) -> Array:
@@ -63,9 +57,7 @@ def require_shape(name: str, x: Any, shape: tuple[int, ...], axes: str) -> None:
 def count(name: str, value: Any, least: int = 1) -> int:
     """A size, which must be a concrete integer."""
     if is_traced(value):
-        raise ValueError(
-            f"{name} sets the size of arrays, so it cannot be traced. Make it a static argument."
-        )
+        raise ValueError(f"{name} sets the size of arrays, so it cannot be traced. Make it a static argument.")
     if not hasattr(value, "__index__") or operator.index(value) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, but is {value!r}.")
     return operator.index(value)
@@ -110,7 +102,7 @@ def distribution(start: Any, n_states: int, dtype: Any) -> Array:
         return start
 
 
-def is_distribution(x: Array) -> Array:
+def is_distribution(x: Any) -> Array:
     """Whether each row is nonnegative and sums to 1."""
     return (x >= 0).all(-1) & (jnp.abs(x.sum(-1) - 1) <= SUM_TOLERANCE)
 
@@ -120,16 +112,12 @@ def scalar(name: str, value: Any, low: float, high: float, *, open_below: bool =
     if type(value) is not float:
         value = as_array(name, value)
         if value.ndim:
-            raise ValueError(
-                f"{name} must be a scalar, but has shape {value.shape}. For several, use jax.vmap."
-            )
+            raise ValueError(f"{name} must be a scalar, but has shape {value.shape}. For several, use jax.vmap.")
         if is_traced(value):
             return value
         value = float(value)
     if not low <= value <= high or (open_below and value == low):
-        raise ValueError(
-            f"{name} must lie in {'(' if open_below else '['}{low:g}, {high:g}], but is {value}."
-        )
+        raise ValueError(f"{name} must lie in {'(' if open_below else '['}{low:g}, {high:g}], but is {value}.")
     return value
 
 

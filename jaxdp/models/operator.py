@@ -68,13 +68,9 @@ class OperatorMDP(Model):
         if reward.ndim != 2:
             raise ValueError(f"R must have shape [S, A], but has shape {reward.shape}.")
         dtype = inputs.float_dtype(R, *jax.tree.leaves(params))
-        function, captured, result = lift(
-            "expect", expect, params, jax.ShapeDtypeStruct(reward.shape[:1], dtype)
-        )
+        function, captured, result = lift("expect", expect, params, jax.ShapeDtypeStruct(reward.shape[:1], dtype))
         if getattr(result, "shape", None) != reward.shape:
-            raise ValueError(
-                f"expect must return an array of R's shape, {reward.shape}, but returns {result}."
-            )
+            raise ValueError(f"expect must return an array of R's shape, {reward.shape}, but returns {result}.")
         vars(self).update(params=params, _operator=function, _captured=captured)
         with eagerly_if_concrete(self, reward, mask, terminal, start):
             vars(self)["_reward"] = inputs.cast(reward, dtype)
@@ -149,7 +145,7 @@ class OperatorMDP(Model):
 
 
 @compiled()
-def _probe(model: OperatorMDP, probes: Array) -> Array:
+def _probe(model: OperatorMDP, probes: Any) -> Array:
     """The first pair at which `expect` is seen not to be linear, and the first with a negative weight."""
     x, y = probes
     ex, ey, mixed, rest = jax.lax.map(model._expect, jnp.stack([x, y, x - 2 * y, 1 - y]))
@@ -162,9 +158,7 @@ def _probe(model: OperatorMDP, probes: Array) -> Array:
 def follow_lazily(model: Model, actions: Array | None, weights: Array) -> OperatorMDP:
     """`Model._follow` for any model, at the cost of a whole backup for each product."""
     reward = jnp.zeros((model.n_states, 1), weights.dtype)
-    return OperatorMDP._unchecked(
-        params=(model, actions, weights), _operator=Function(_mixed), _reward=reward
-    )
+    return OperatorMDP._unchecked(params=(model, actions, weights), _operator=Function(_mixed), _reward=reward)
 
 
 def _mixed(params: Any, v: Array) -> Array:

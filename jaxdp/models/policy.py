@@ -63,11 +63,7 @@ def normalised(policy: Policy, prepared: Prepared) -> tuple[Policy, Array]:
 
 def as_weights(policy: Policy, like: Float[Array, "S A"]) -> Float[Array, "S A"]:
     """The probability of each action."""
-    return (
-        policy
-        if is_float(policy)
-        else (policy[:, None] == jnp.arange(like.shape[1])[None]).astype(like.dtype)
-    )
+    return policy if is_float(policy) else (policy[:, None] == jnp.arange(like.shape[1])[None]).astype(like.dtype)
 
 
 def policy_mean(table: Float[Array, "S A"], policy: Policy) -> Float[Array, " S"]:
@@ -102,9 +98,7 @@ def checked_policy(model: Model, policy: Any, horizon: int | None = None) -> Arr
 @compiled()
 def _first_bad(policy: Array, available: Array, terminal: Array) -> Array:
     signature = "(s,a)->(s)" if is_float(policy) else "(s)->(s)"
-    bad = jnp.vectorize(lambda step: bad_states(step, available, terminal), signature=signature)(
-        policy
-    ).ravel()
+    bad = jnp.vectorize(lambda step: bad_states(step, available, terminal), signature=signature)(policy).ravel()
     return jnp.where(bad.any(), jnp.argmax(bad), -1) if bad.size else jnp.array(-1)
 
 

@@ -44,7 +44,7 @@ class Prepared(NamedTuple):
         sums = guarded(lambda a: a[0]._expect(a[1]), lambda a: (a[0]._cleaned(), a[1]), (self.model, v))
         return self.normalise(sums)
 
-    def action_values(self, v: Float[Array, " S"], gamma: Array) -> Float[Array, "S A"]:
+    def action_values(self, v: Float[Array, " S"], gamma: Array | float) -> Float[Array, "S A"]:
         return self.R + gamma * self.mean(v)
 
 

@@ -93,9 +93,7 @@ class RaggedMDP(Tabular):
         position, rows = self._position[state, action], []
         for table in self._tables:
             row = jax.tree.map(lambda x, at=position: take(x, at), table)
-            rows.append(
-                row._replace(prob=jnp.where((position >= 0) & (position < len(table.prob)), row.prob, 0))
-            )
+            rows.append(row._replace(prob=jnp.where((position >= 0) & (position < len(table.prob)), row.prob, 0)))
             position -= len(table.prob)
         return jax.tree.map(lambda *parts: jnp.concatenate(parts), *rows)._replace(state=state)
 
@@ -141,7 +139,7 @@ def from_entries(
         entries = order[(starts[rows, None] + np.arange(used.shape[1]))[used]]
         state = (rows // A).astype(np.int32)[:, None]
 
-        def padded(values: np.ndarray, padding: np.ndarray) -> np.ndarray:
+        def padded(values: np.ndarray, padding: np.ndarray) -> Any:
             full = np.broadcast_to(padding, used.shape).copy()
             full[used] = values[entries]
             return full
@@ -153,9 +151,7 @@ def from_entries(
     next_state = np.asarray(next_state, np.int64)
     if S * A * lengths.max(initial=0) <= max(_FREE_PADDING, _GROWTH * max(len(pair), S * A)):
         whole = jax.tree.map(lambda x: x.reshape(S, A, x.shape[-1]), table(np.arange(S * A)))
-        return SparseMDP(
-            whole.next_state, whole.prob, whole.reward if reward.ndim == 1 else reward, **keywords
-        )
+        return SparseMDP(whole.next_state, whole.prob, whole.reward if reward.ndim == 1 else reward, **keywords)
     size_class = np.ceil(np.log(np.maximum(lengths, 2)) / np.log(_GROWTH))
     groups = [np.flatnonzero(size_class == size) for size in np.unique(size_class)]
     position = np.argsort(np.concatenate(groups)).astype(np.int32).reshape(S, A)

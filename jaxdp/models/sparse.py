@@ -144,9 +144,7 @@ class SparseMDP(Tabular):
         return self._reward if self._reward_by_outcome else None
 
     def _row(self, state: Array, action: Array) -> Outcomes:
-        return Outcomes(
-            state, *jax.tree.map(lambda x: x[state, action], (self.next_state, self.prob, self._paid()))
-        )
+        return Outcomes(state, *jax.tree.map(lambda x: x[state, action], (self.next_state, self.prob, self._paid())))
 
     def _follow(self, actions: Array | None, weights: Array) -> "SparseMDP":
         next_state, prob = self.next_state, self.prob
@@ -168,11 +166,7 @@ class SparseMDP(Tabular):
     def _matrix(self) -> Array:
         S, A = self.n_states, self.n_actions
         where = jnp.arange(S)[:, None, None], jnp.arange(A)[None, :, None], self.next_state
-        return (
-            jnp.zeros((S, A, S), self.dtype)
-            .at[where]
-            .add(self.prob, mode="drop", wrap_negative_indices=False)
-        )
+        return jnp.zeros((S, A, S), self.dtype).at[where].add(self.prob, mode="drop", wrap_negative_indices=False)
 
 
 def sum_stored(term: Term, table: Outcomes) -> Any:
@@ -180,9 +174,7 @@ def sum_stored(term: Term, table: Outcomes) -> Any:
     n_outcomes = table.prob.shape[-1]
 
     def columns(first: Array | int, width: int) -> Outcomes:
-        return Outcomes(
-            table.state, *jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, width, -1), table[1:])
-        )
+        return Outcomes(table.state, *jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, width, -1), table[1:]))
 
     return sum_outcomes(term, columns, table.prob.size // n_outcomes, n_outcomes, written_out=True)
 
@@ -196,11 +188,7 @@ def set_band(model: Model, bandwidth: int | None, table: SparseMDP | None) -> No
         return
     successors = None if table is None else table._successors()
     if bandwidth is not None:
-        if (
-            successors is not None
-            and not is_traced(table)
-            and (found := band.bandwidth_of(successors)) > bandwidth
-        ):
+        if successors is not None and not is_traced(table) and (found := band.bandwidth_of(successors)) > bandwidth:
             raise ValueError(f"bandwidth is {bandwidth}, but the longest move is {found}. Leave it out.")
         vars(model)["_band"] = band.stated(bandwidth, model.n_states)
     elif successors is not None:
@@ -215,11 +203,7 @@ def _on_this_host(x: Any) -> bool:
 def _check_shapes(next_state: Any, prob: Any, R: Any) -> None:
     shape = next_state.shape
     if len(shape) != 3 or shape[2] == 0 or not jnp.issubdtype(next_state.dtype, jnp.integer):
-        raise ValueError(
-            f"next_state must be an integer array [S, A, K], but is {next_state.dtype} of shape {shape}."
-        )
+        raise ValueError(f"next_state must be an integer array [S, A, K], but is {next_state.dtype} of shape {shape}.")
     inputs.require_shape("prob", prob, shape, "[S, A, K]")
     if R.shape not in (shape, shape[:2]):
-        raise ValueError(
-            f"R must have shape [S, A] = {shape[:2]} or [S, A, K] = {shape}, but has shape {R.shape}."
-        )
+        raise ValueError(f"R must have shape [S, A] = {shape[:2]} or [S, A, K] = {shape}, but has shape {R.shape}.")

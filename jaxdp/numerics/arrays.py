@@ -44,9 +44,7 @@ def pick(table: Array, column: Array) -> Array:
     S, A = table.shape[:2]
     if jax.device_count() > 1:  # This form is slower, but keeps rows that are sharded where they are.
         return jax.vmap(take)(table, column)
-    return take(
-        table.reshape(S * A, *table.shape[2:]), jnp.arange(S, dtype=jnp.int32) * A + column.clip(0, A - 1)
-    )
+    return take(table.reshape(S * A, *table.shape[2:]), jnp.arange(S, dtype=jnp.int32) * A + column.clip(0, A - 1))
 
 
 def extremes(x: Array) -> tuple[Array, Array]:

@@ -25,15 +25,14 @@ def _push(primals: Any, moving: list[Array | None], fn: Callable[[Any], Tree]) -
     leaves, structure = jax.tree.flatten(primals)
 
     def of_moving(values: list[Array | None]) -> Tree:
-        return fn(structure.unflatten([x if v is None else v for x, v in zip(leaves, values, strict=True)]))
+        merged = [x if v is None else v for x, v in zip(leaves, values, strict=True)]
+        return fn(jax.tree.unflatten(structure, merged))
 
     at = [None if t is None else x for x, t in zip(leaves, moving, strict=True)]
     return jax.jvp(of_moving, (at,), (moving,))[1]
 
 
-def implicit(
-    tangent: Callable[[Any, Tree, Any, Pushforward], Tree], params: Any, root: Tree, aux: Any
-) -> Tree:
+def implicit(tangent: Callable[[Any, Tree, Any, Pushforward], Tree], params: Any, root: Tree, aux: Any) -> Tree:
     """Gives a solution that was found without derivatives its derivatives, in every mode and order.
 
     Args:

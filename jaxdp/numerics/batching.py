@@ -95,9 +95,7 @@ def _update_in_chunks(update: Callable, size: int, batched: Any, state: State, i
     return lax.fori_loop(0, (count + size - 1) // size, next_chunk, state)
 
 
-def knowing_batch(
-    fn: Callable[..., State], *args: Any, member_bytes: Callable[[Any], int] | None = None
-) -> State:
+def knowing_batch(fn: Callable[..., State], *args: Any, member_bytes: Callable[[Any], int] | None = None) -> State:
     """`fn(batched, *args)`, where `batched` is None or, under `vmap`, says which leaves of `args` vary.
 
     With `member_bytes`, a large batch is run in chunks. Each stays in cache, and waits only for its own slowest

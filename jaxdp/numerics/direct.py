@@ -67,9 +67,7 @@ def dense(Q: Array, leak: Array, panels: int = _PANELS) -> Solver:
     k = n // panels
     head = inverse(Q[:k, :k], leak[:k] + Q[:k, k:].sum(1))
     onward, back = matmul(head, Q[:k, k:]), Q[k:, :k]
-    rest = dense(
-        Q[k:, k:] + matmul(back, onward), leak[k:] + matmul(back, matmul(head, leak[:k])), panels - 1
-    )
+    rest = dense(Q[k:, k:] + matmul(back, onward), leak[k:] + matmul(back, matmul(head, leak[:k])), panels - 1)
 
     def solve(b: Array) -> Array:
         upper = matmul(head, b[:k])
@@ -124,9 +122,7 @@ def by_halves(below: Array, within: Array, above: Array, leak: Array) -> Solver:
 def in_sequence(below: Array, within: Array, above: Array, leak: Array) -> Solver:
     """Eliminates the blocks one after another."""
 
-    def eliminate(
-        previous: tuple[Array, Array], blocks: tuple[Array, ...]
-    ) -> tuple[tuple[Array, Array], Array]:
+    def eliminate(previous: tuple[Array, Array], blocks: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
         returns, lost = previous
         below, within, above, leak = blocks
         leak = leak + _apply(below, lost)

@@ -51,9 +51,7 @@ def _sweep(transposed: bool, batched: Any, task: Task, x: Array) -> Result:
         size = equation.norm(done.x)
         harmless = jnp.maximum(task.target, 1e-5 * task.system.leak * size)
         doubtful = done.ok & (done.residual + roundoff(x.dtype) * size > harmless) & (done.steps > 0)
-        done = done._replace(
-            ok=done.ok & (~doubtful | _mixes(equation, jnp.where(doubtful, done.steps + 16, 0)))
-        )
+        done = done._replace(ok=done.ok & (~doubtful | _mixes(equation, jnp.where(doubtful, done.steps + 16, 0))))
     return done._replace(gain=equation.gain(done.x), error=done.steps * done.residual)
 
 
@@ -65,9 +63,7 @@ def _mixes(equation: Equation, most: Array) -> Array:
         return equation.centre(equation.system.gamma * equation.forward(state[0])), state[1] + 1
 
     start = (irregular(equation.b), jnp.int32(0))
-    return (
-        largest(lax.while_loop(lambda s: (largest(s[0]) > level) & (s[1] < most), sweep, start)[0]) <= level
-    )
+    return largest(lax.while_loop(lambda s: (largest(s[0]) > level) & (s[1] < most), sweep, start)[0]) <= level
 
 
 def _unsolved(x: Array) -> Result:
@@ -101,9 +97,7 @@ def _escalate(transposed: bool, so_far: Result, task: Task) -> Result:
             return direct(state.residual)
         target = jnp.maximum(task.target, roundoff(dtype) * AIM * state.size)
         target = jnp.maximum(target, roundoff(dtype) * equation.norm(state.x))
-        return bicgstab(
-            lambda x: equation.centre(equation.apply(x)), state.residual, equation.norm, target, length
-        )
+        return bicgstab(lambda x: equation.centre(equation.apply(x)), state.residual, equation.norm, target, length)
 
     def one_round(state: _Round) -> _Round:
         length = jnp.minimum(state.length, task.max_steps - state.steps)
@@ -144,9 +138,7 @@ def _escalate(transposed: bool, so_far: Result, task: Task) -> Result:
         ok &= (error <= _WORST_ERROR * norm) | (last.size <= task.target)
     read = equation.gain(last.x)
     # The direct gain is the more accurate, unless the factors were of the wrong matrix.
-    gain = (
-        read if gain is None else jnp.where(equation.within(ACCEPT, last.x, largest(gain - read)), gain, read)
-    )
+    gain = read if gain is None else jnp.where(equation.within(ACCEPT, last.x, largest(gain - read)), gain, read)
     return Result(last.x, gain, last.size, error, last.steps, ok)
 
 
@@ -225,7 +217,5 @@ def inverse(
         return jnp.where(result.ok | ~active, jnp.stack([result.x, result.gain]), jnp.nan)
 
     right = jnp.stack([b, jnp.zeros_like(b) if mass is None else mass])
-    x, gain = lax.custom_linear_solve(
-        matvec, right, partial(checked, transposed), partial(checked, not transposed)
-    )
+    x, gain = lax.custom_linear_solve(matvec, right, partial(checked, transposed), partial(checked, not transposed))
     return x, gain

@@ -19,9 +19,7 @@ def require_memory(n_bytes: float, what: str, remedy: str) -> None:
     """Raises ValueError if `n_bytes` are more than the device has."""
     limit = device_bytes()
     if n_bytes > limit:
-        raise ValueError(
-            f"{what} needs {n_bytes / 1e9:,.1f} GB, but the device has {limit / 1e9:,.1f} GB. {remedy}"
-        )
+        raise ValueError(f"{what} needs {n_bytes / 1e9:,.1f} GB, but the device has {limit / 1e9:,.1f} GB. {remedy}")
 
 
 def require_indexable(n_states: int, n_actions: int) -> None:

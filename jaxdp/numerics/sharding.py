@@ -24,9 +24,7 @@ def compiled(*static: str) -> Callable[[Function], Function]:
             if mesh is None:
                 return fn(*args, **keywords)
             with jax.sharding.use_abstract_mesh(mesh):
-                return jax.sharding.auto_axes(
-                    functools.partial(fn, **keywords), out_sharding=PartitionSpec()
-                )(*args)
+                return jax.sharding.auto_axes(functools.partial(fn, **keywords), out_sharding=PartitionSpec())(*args)
 
         return cast(Function, jax.jit(partitioned, static_argnames=static))
 

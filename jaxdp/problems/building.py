@@ -39,9 +39,7 @@ def floats(x: Any) -> Any:
     return arrays_for(x).asarray(x, jnp.result_type(float))
 
 
-def real(
-    name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, open_below: bool = False
-) -> Any:
+def real(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, open_below: bool = False) -> Any:
     """A scalar parameter, checked if it is concrete."""
     value = inputs.scalar(name, value, low, high, open_below=open_below)
     if is_traced(value):
@@ -80,9 +78,7 @@ def option(name: str, value: Any, choices: Sequence[str]) -> None:
         raise ValueError(f"{name} must be one of {list(choices)}, but is {value!r}.")
 
 
-def require_room(
-    n_states: int, n_actions: int, row_length: int, remedy: str = "Use a smaller model."
-) -> None:
+def require_room(n_states: int, n_actions: int, row_length: int, remedy: str = "Use a smaller model.") -> None:
     """Refuses a model that cannot fit, before any of it is built."""
     require_indexable(n_states, n_actions)
     size = n_states * n_actions * row_length * jnp.result_type(float).itemsize

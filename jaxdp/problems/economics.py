@@ -51,9 +51,7 @@ def gambler(p: ArrayLike = 0.4, goal: int = 100, allow_zero: bool = False) -> Sp
     return as_sparse(next_state, prob, reward, mask=mask, terminal=terminal[:, 0])
 
 
-def forest(
-    n_states: int = 3, wait_reward: ArrayLike = 4.0, cut_reward: ArrayLike = 2.0, fire: ArrayLike = 0.1
-) -> MDP:
+def forest(n_states: int = 3, wait_reward: ArrayLike = 4.0, cut_reward: ArrayLike = 2.0, fire: ArrayLike = 0.1) -> MDP:
     """The forest management problem of the MDP toolbox (pymdptoolbox's `example.forest`).
 
     The state is the forest's age. Action 0 waits, and the forest grows a year older unless it burns. Action 1

@@ -94,9 +94,7 @@ def slip_probabilities(slip: ArrayLike) -> Any:
     return arrays_for(chance).stack([1 - chance, chance / 2, chance / 2])
 
 
-def destinations(
-    wall: np.ndarray, n_actions: int, slippery: bool, wind: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def destinations(wall: np.ndarray, n_actions: int, slippery: bool, wind: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The successors `[S, A, K]`, and whether each move is blocked. K runs over ahead, left and right."""
     height, width = wall.shape
     here = np.arange(wall.size, dtype=np.int32)
@@ -141,9 +139,7 @@ def _parse(text_map: str | Sequence[str]) -> np.ndarray:
 
 def _find(labels: np.ndarray, label: str, name: str) -> np.ndarray:
     if label == "#":
-        raise ValueError(
-            f"{name} names '#', but walls are never entered. To charge for them, use bump_reward."
-        )
+        raise ValueError(f"{name} names '#', but walls are never entered. To charge for them, use bump_reward.")
     if not isinstance(label, str) or label not in labels:
         known = "".join(np.unique(labels))
         raise ValueError(f"{name} names {label!r}, which is not on the map. Its characters are {known!r}.")
@@ -193,9 +189,7 @@ def gridworld(reward_a: ArrayLike = 10.0, reward_b: ArrayLike = 5.0, *, slip: Ar
         .....
         .a...
     """
-    return _textbook(
-        text_map, bump_reward=-1.0, jumps={"A": ("a", reward_a), "B": ("b", reward_b)}, slip=slip
-    )
+    return _textbook(text_map, bump_reward=-1.0, jumps={"A": ("a", reward_a), "B": ("b", reward_b)}, slip=slip)
 
 
 def small_gridworld(step_reward: ArrayLike = -1.0) -> MDP:

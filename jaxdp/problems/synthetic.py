@@ -68,8 +68,7 @@ def _key(key_or_seed: Any) -> Array:
     if (shape == () and jnp.issubdtype(dtype, jax.dtypes.prng_key)) or (shape == (2,) and dtype == np.uint32):  # type: ignore[arg-type]
         return key_or_seed
     raise ValueError(
-        f"key_or_seed must be one integer or one JAX random key, but is {key_or_seed!r}. "
-        "For several, use jax.vmap."
+        f"key_or_seed must be one integer or one JAX random key, but is {key_or_seed!r}. For several, use jax.vmap."
     )
 
 
@@ -97,9 +96,7 @@ def _draw(key: Array, S: int, A: int, K: int | None) -> tuple[Array, ...]:
         if K is None:
             weights = jnp.maximum(weights, 1e-30)  # An eighth power can underflow in float32.
         arrays = weights / weights.sum(-1, keepdims=True), u[..., 0]
-        return (
-            arrays if K is None else (jax.random.randint(index_key, (rows, A, K), 0, S, jnp.int32), *arrays)
-        )
+        return arrays if K is None else (jax.random.randint(index_key, (rows, A, K), 0, S, jnp.int32), *arrays)
 
     def fill(i: Array, tables: tuple[Array, ...]) -> tuple[Array, ...]:
         # The last block is moved back to fit.

@@ -33,6 +33,4 @@ def solve_average(
         >>> jaxdp.solve_average(jaxdp.problems.forest()).gain.round(2)
         Array([3.24, 3.24, 3.24], dtype=float32)
     """
-    return engine.run(
-        mdp, Best(), None, Method.AUTO, tol, max_iter, init, history, progress, allow_unconverged
-    )
+    return engine.run(mdp, Best(), None, Method.AUTO, tol, max_iter, init, history, progress, allow_unconverged)

@@ -40,9 +40,7 @@ def error_bound(mdp: Model, v: ArrayLike, gamma: ArrayLike, *, policy: ArrayLike
 
 
 @compiled("may_be_one")
-def _bound(
-    model: Model, checked: Any, rule: Rule, v: Array, discount: Discount, *, may_be_one: bool
-) -> Array:
+def _bound(model: Model, checked: Any, rule: Rule, v: Array, discount: Discount, *, may_be_one: bool) -> Array:
     model, rule, v, discount = lax.stop_gradient((model, rule, v, discount))
     prepared = prepare(model, checked)
     dtype = prepared.R.dtype
@@ -57,8 +55,6 @@ def _bound(
     if may_be_one:
         rounds = jnp.where(leak == 0, engine.MAX_INDEX, 1)
         solution = engine.run(model, rule, gamma, Method.AUTO, None, rounds, v, 0, False, True)
-        bound = jnp.where(
-            leak == 0, jnp.fmin(largest(v - solution.value) + solution.error_bound, jnp.inf), bound
-        )
+        bound = jnp.where(leak == 0, jnp.fmin(largest(v - solution.value) + solution.error_bound, jnp.inf), bound)
     bound = (bound + largest(given - v.astype(given.dtype)).astype(dtype)) * (1 + 4 * roundoff(dtype))
     return jnp.where(valid & allowed & prepared.valid() & jnp.isfinite(v).all(), bound, jnp.nan)

@@ -36,9 +36,7 @@ def _tangent(problem: Problem, root: Root, aux: tuple[Policy, Array], push: Push
         resting = recurrent_classes(lax.stop_gradient(chain), ok & problem.episodic) >= 0
         chain = chain.changed(ended=chain.ended | resting)
 
-    q = push(
-        lambda moved: jnp.where(prepared.live, moved.prepared.action_values(root.centred, moved.gamma), 0)
-    )
+    q = push(lambda moved: jnp.where(prepared.live, moved.prepared.action_values(root.centred, moved.gamma), 0))
     own = push(lambda moved: moved.rule.earned(root.advantage, policy))
     mean = (policy * q).sum(1) if is_float(policy) else pick(q, policy)
     centred, gain = linear.inverse(chain, jnp.where(chain.ended, 0, mean + own), active=ok)

@@ -51,9 +51,7 @@ def solve(
         >>> jaxdp.solve(jaxdp.problems.forest(), 0.9).value.round(1)
         Array([26.2, 29.5, 33.5], dtype=float32)
     """
-    return engine.run(
-        mdp, Best(), gamma, Method.AUTO, tol, max_iter, init, history, progress, allow_unconverged
-    )
+    return engine.run(mdp, Best(), gamma, Method.AUTO, tol, max_iter, init, history, progress, allow_unconverged)
 
 
 def value_iteration(
@@ -76,9 +74,7 @@ def value_iteration(
         >>> jaxdp.value_iteration(jaxdp.problems.forest(), 0.9).policy
         Array([0, 0, 0], dtype=int32)
     """
-    return engine.run(
-        mdp, Best(), gamma, Method.BACKUPS, tol, max_iter, init, history, progress, allow_unconverged
-    )
+    return engine.run(mdp, Best(), gamma, Method.BACKUPS, tol, max_iter, init, history, progress, allow_unconverged)
 
 
 def policy_iteration(
@@ -140,6 +136,4 @@ def evaluate(
     if method not in _EVALUATION:
         raise ValueError(f"method must be one of {list(_EVALUATION)}, but is {method!r}.")
     rule = Given(checked_policy(mdp, policy))
-    return engine.run(
-        mdp, rule, gamma, _EVALUATION[method], tol, max_iter, init, history, progress, allow_unconverged
-    )
+    return engine.run(mdp, rule, gamma, _EVALUATION[method], tol, max_iter, init, history, progress, allow_unconverged)

@@ -15,17 +15,16 @@ from jaxdp.models.inputs import Discount
 from jaxdp.models.policy import normalised
 from jaxdp.models.prepared import prepare
 from jaxdp.numerics.arrays import is_float, is_traced
-from jaxdp.numerics.autodiff import nan_unless
 from jaxdp.numerics.batching import where_needed
 from jaxdp.numerics.memory import MAX_INDEX, require_memory
 from jaxdp.numerics.sharding import compiled
-from jaxdp.solvers import episodic, newton, sweeps
+from jaxdp.solvers import careful, episodic, sweeps
 from jaxdp.solvers.derivative import Root, differentiable
 from jaxdp.solvers.failure import raise_if_failed
 from jaxdp.solvers.log import Log
 from jaxdp.solvers.problem import Criterion, Estimate, Limits, Method, Problem
 from jaxdp.solvers.rules import Given, Rule, Soft
-from jaxdp.solvers.solution import Solution, Status
+from jaxdp.solvers.solution import Solution, Status, blanked_unless
 
 _LARGE = 2**17
 _constant = jax.jit(lambda: 0)
@@ -111,7 +110,7 @@ def _sweep(
         start, _ = sweeps.iterate(given, brief, how, init, Log(jnp.int32(0), None, False), valid)
         init = start.centred
     estimate, good = sweeps.iterate(problem, limits, method, init, log, valid)
-    if direct_start:
+    if init_policy is not None and direct_start:
         estimate = estimate._replace(policy=init_policy)
     # An episodic solve has no bound, and no policy that is sure to end, until the careful phase has looked.
     return estimate, valid & ~good & (problem.episodic | ~estimate.cut_short)
@@ -126,7 +125,7 @@ def _solve(
     limits: Limits,
     init: Array | None,
     init_policy: Array | None,
-    keep_last: Array,
+    keep_last: Array | bool,
     swept: Estimate | None,
     *,
     sweeps_only: bool,
@@ -161,7 +160,7 @@ def _solve(
         solution = _conclude(problem, limits, estimate, valid, keep_last, last=~needed)
         return solution, needed, estimate._replace(advantage=None)  # type: ignore[arg-type]
     member_bytes = frozen.chain(estimate.policy, prepared.terminal).working_bytes()
-    estimate = where_needed(newton.finish, needed, estimate, (frozen, limits), lambda _: member_bytes)
+    estimate = where_needed(careful.finish, needed, estimate, (frozen, limits), lambda _: member_bytes)
     return _conclude(problem, limits, estimate, valid, keep_last, last=True), None, None
 
 
@@ -170,7 +169,7 @@ def _conclude(
     limits: Limits,
     estimate: Estimate,
     valid: Array,
-    keep_last: Array,
+    keep_last: Array | bool,
     *,
     last: Array | bool,
 ) -> Solution:
@@ -181,9 +180,7 @@ def _conclude(
     underflow = 64 * jnp.finfo(dtype).tiny * jnp.where(frozen.episodic, len(answer), frozen.horizon)
     estimate = estimate._replace(bound=estimate.bound + jnp.where(answer.any(), underflow, 0))
     status = _status(frozen, limits, estimate, answer, valid)
-    ok = (status == Status.CONVERGED) | (
-        keep_last & (status <= Status.PRECISION) & jnp.isfinite(answer).all()
-    )
+    ok = (status == Status.CONVERGED) | (keep_last & (status <= Status.PRECISION) & jnp.isfinite(answer).all())
     bound = jnp.where(status <= Status.PRECISION, jnp.fmin(estimate.bound, jnp.inf), jnp.inf)
     log = estimate.log.record(answer, bound, new=False, last=last)
 
@@ -196,16 +193,16 @@ def _conclude(
 
     solution = Solution(
         value=root.centred - root.centred[0] if problem.average else problem.answer(root.centred, root.gain),
-        policy=rule.policy(root.advantage) if is_float(policy) else jnp.where(ok, policy, -1),
+        policy=rule.policy(root.advantage) if is_float(policy) else policy,
         advantage=root.advantage,
-        error_bound=None,  # type: ignore[arg-type]
+        error_bound=bound,
         iterations=log.iterations,
         status=status,
+        history=log.history,
         log_policy=rule.log_policy(root.advantage) if isinstance(rule, Soft) else None,
         gain=root.gain if problem.average else None,
     )
-    solution = jax.tree.map(lambda x: nan_unless(ok, x) if is_float(x) else x, solution)
-    return dataclasses.replace(solution, error_bound=bound, history=log.history)
+    return blanked_unless(ok, solution)
 
 
 def _status(problem: Problem, limits: Limits, estimate: Estimate, answer: Array, valid: Array) -> Array:

@@ -59,9 +59,7 @@ def find_endings(problem: Problem) -> Ending:
     free, dtype = prepared.live & (prepared.R == 0), prepared.R.dtype
     if isinstance(rule, Best):
         # Gains are otherwise found by policy iteration, which very long episodes could stall first.
-        idle, earning = lax.map(
-            lambda pairs: _endless(prepared, pairs, active), jnp.stack([free, prepared.R > 0])
-        )
+        idle, earning = lax.map(lambda pairs: _endless(prepared, pairs, active), jnp.stack([free, prepared.R > 0]))
         return Ending(prepared.terminal, idle, earning.any())
     if isinstance(rule, Given):
         policy = rule.given
@@ -89,7 +87,7 @@ def make_proper(
     tolerated goes up, so a tie or a gain that was only rounding is given up before a real gain.
     """
     dtype = advantage.dtype
-    tiny = jnp.finfo(dtype).tiny
+    tiny = float(jnp.finfo(dtype).tiny)
     is_stop = jnp.arange(advantage.shape[1])[None] == advantage.shape[1] - 1
     loss = jnp.maximum(pick(advantage, proposed)[:, None] - advantage, jnp.where(is_stop, tiny, 0))
     loss = jnp.where(allowed & (advantage > -jnp.inf), loss, jnp.inf)

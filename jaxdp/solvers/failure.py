@@ -17,9 +17,7 @@ def more_precision(dtype: np.dtype) -> str:
     return "Ask for less accuracy, or make the episodes or the horizon 1 / (1 - gamma) shorter."
 
 
-def raise_if_failed(
-    solution: Solution, mdp: Model, tol: object = None, allow_unconverged: bool = False
-) -> None:
+def raise_if_failed(solution: Solution, mdp: Model, tol: object = None, allow_unconverged: bool = False) -> None:
     """Raises SolveError for a failed solve, unless part of it is traced."""
     if is_traced(solution):
         return
@@ -37,18 +35,12 @@ def _explain(status: Status, solution: Solution, mdp: Model, tol: object) -> str
             return str(error)
         return "An argument is out of range, or is NaN."
     if status is Status.UNBOUNDED:
-        extra = (
-            " Entropy counts as reward, so a lower temperature may help."
-            if solution.log_policy is not None
-            else ""
-        )
+        extra = " Entropy counts as reward, so a lower temperature may help." if solution.log_policy is not None else ""
         return (
             "At a discount of 1, some state can earn without limit, or can neither end nor idle where nothing is "
             f"paid. Mark the states that end an episode in `terminal`, discount below 1, or use solve_average.{extra}"
         )
-    state = (
-        f"the error bound is {float(solution.error_bound):.3g} after {int(solution.iterations)} iterations"
-    )
+    state = f"the error bound is {float(solution.error_bound):.3g} after {int(solution.iterations)} iterations"
     state += "" if tol is None else f", above tol={tol:.3g}"
     if status is Status.MAX_ITER:
         return f"{state}. Raise max_iter, or go on from here with init=error.solution.value. {_LAST_ITERATE}"
@@ -56,7 +48,8 @@ def _explain(status: Status, solution: Solution, mdp: Model, tol: object) -> str
     if solution.gain is not None:
         return (
             f"{state}. The best gain may differ between states (a multichain model), so that no one number fits: "
-            f"solve each closed class apart, or use solve with a discount near 1. If not, rounding is the cause. {advice}"
+            f"solve each closed class apart, or use solve with a discount near 1. If not, rounding is the "
+            f"cause. {advice}"
         )
     if not np.isfinite(solution.value).all():
         return f"the values overflow {solution.value.dtype}. Scale the rewards down."

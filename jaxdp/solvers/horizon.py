@@ -1,6 +1,5 @@
 """Finite horizons, by backward induction."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -12,14 +11,14 @@ from jaxdp.models import checks, inputs
 from jaxdp.models.base import Model
 from jaxdp.models.inputs import Discount
 from jaxdp.models.prepared import prepare
-from jaxdp.numerics.arrays import is_float, is_traced, largest, roundoff, two_sum
-from jaxdp.numerics.autodiff import finite, nan_unless, overwrite
+from jaxdp.numerics.arrays import is_traced, largest, roundoff, two_sum
+from jaxdp.numerics.autodiff import finite, overwrite
 from jaxdp.numerics.memory import require_memory
 from jaxdp.numerics.sharding import compiled
 from jaxdp.solvers.failure import raise_if_failed
 from jaxdp.solvers.rules import Best, Soft
 from jaxdp.solvers.soft import soft_rule
-from jaxdp.solvers.solution import Solution, Status
+from jaxdp.solvers.solution import Solution, Status, blanked_unless
 from jaxdp.solvers.sweeps import backup_rounding
 
 
@@ -66,13 +65,9 @@ def backward_induction(
     if not is_traced(faults):
         step, state = faults.tolist()
         if step == T:
-            raise ValueError(
-                f"final_value[{state}] is not finite. To rule a state out, give it a large cost."
-            )
+            raise ValueError(f"final_value[{state}] is not finite. To rule a state out, give it a large cost.")
         if step >= 0 and rewards is not None:
-            raise ValueError(
-                f"rewards[{step}, {state}] holds NaN or +inf, or leaves the state no available action."
-            )
+            raise ValueError(f"rewards[{step}, {state}] holds NaN or +inf, or leaves the state no available action.")
     raise_if_failed(solution, mdp)
     return solution
 
@@ -129,22 +124,15 @@ def _induct(
 
     offset, zero = centre(finite(final)), jnp.zeros((), dtype)
     start = (finite(final) - offset, offset, zero, 2 * u * largest(lax.stop_gradient(finite(final))))
-    value, policy, advantage, log_policy, bounds, bad = lax.scan(step, start, rewards, horizon, reverse=True)[
-        1
-    ]
+    value, policy, advantage, log_policy, bounds, bad = lax.scan(step, start, rewards, horizon, reverse=True)[1]
     value = jnp.concatenate([value, final[None]])
     bad = jnp.concatenate([bad, ~jnp.isfinite(final)[None]])
     valid &= allowed & prepared.valid() & ~bad.any()
     bound = bounds.max(initial=0) + 4 * u * largest(lax.stop_gradient(value))
-    status = jnp.where(
-        valid, jnp.where(jnp.isfinite(bound), Status.CONVERGED, Status.PRECISION), Status.INVALID
-    )
-    ok = status == Status.CONVERGED
-    policy = policy if is_float(policy) else jnp.where(ok, policy, -1)
-    solution = Solution(
-        value, policy, advantage, None, jnp.int32(horizon), status.astype(jnp.int32), None, log_policy
-    )  # type: ignore[arg-type]
-    solution = jax.tree.map(lambda x: nan_unless(ok, x) if is_float(x) else x, solution)
+    ok = valid & jnp.isfinite(bound)
+    status = jnp.where(ok, Status.CONVERGED, jnp.where(valid, Status.PRECISION, Status.INVALID)).astype(jnp.int32)
+    bound = jnp.where(ok, bound, jnp.inf)
+    solution = Solution(value, policy, advantage, bound, jnp.int32(horizon), status, log_policy=log_policy)
     first_bad = jnp.argmax(bad.any(1))
     faults = jnp.where(bad.any(), jnp.stack([first_bad, jnp.argmax(bad[first_bad])]), -1)
-    return dataclasses.replace(solution, error_bound=jnp.where(ok, bound, jnp.inf)), faults
+    return blanked_unless(ok, solution), faults

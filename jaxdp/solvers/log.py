@@ -37,9 +37,7 @@ class Log:
 
     @classmethod
     def empty(cls, length: int, like: Array, progress: bool) -> "Log":
-        blank = History(
-            jnp.full((length, len(like)), jnp.nan, like.dtype), jnp.full(length, jnp.nan, like.dtype)
-        )
+        blank = History(jnp.full((length, len(like)), jnp.nan, like.dtype), jnp.full(length, jnp.nan, like.dtype))
         return cls(jnp.int32(0), blank if length else None, progress)
 
     def record(

@@ -43,9 +43,7 @@ class Advantages(NamedTuple):
 def advantages(problem: Problem, R: Array, reward_error: Array | None, v: Values) -> Advantages:
     """The advantages of `v` for rewards `R`, which may have a column for "stop"."""
     prepared, u = problem.prepared, roundoff(R.dtype)
-    drift, spread, error = (
-        jnp.where(prepared.live, x, 0) for x in prepared.model._differences(v.high, v.low)
-    )
+    drift, spread, error = (jnp.where(prepared.live, x, 0) for x in prepared.model._differences(v.high, v.low))
     change = problem.gamma * drift - (problem.leak * v.high + v.gain + problem.leak * v.low)[:, None]
     size = spread + (problem.leak * jnp.abs(v.high) + jnp.abs(v.gain))[:, None]
     if R.shape != drift.shape:

@@ -9,7 +9,7 @@ The engine is written against their common methods:
     rounding    a bound on the rounding in `value`
     improve     the next policy of a Newton step, and what each state gains by it
     correction  the backup that sweeps of a small correction repeat
-    ...and three that turn a solve into the problem that bounds its error (see `newton.py`).
+    ...and three that turn a solve into the problem that bounds its error (see `careful.py`).
 """
 
 from collections.abc import Callable
@@ -176,9 +176,7 @@ class Soft(NamedTuple):
         """How far the soft maximum of `advantage + change` can exceed its linearisation."""
         change = jnp.where(change == -jnp.inf, 0, change - policy_mean(change, policy)[:, None])
         x = change / self.temperature
-        series = (
-            (jnp.exp(self.log_policy(advantage) + jnp.maximum(x, 0)) * x * x).sum(1) * self.temperature / 2
-        )
+        series = (jnp.exp(self.log_policy(advantage) + jnp.maximum(x, 0)) * x * x).sum(1) * self.temperature / 2
         return jnp.fmin(series, change.max(1))
 
 

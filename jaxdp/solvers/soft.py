@@ -45,6 +45,4 @@ def solve_soft(
         Array([[0.5, 0.5]], dtype=float32)
     """
     rule = soft_rule(temperature)
-    return engine.run(
-        mdp, rule, gamma, Method.AUTO, tol, max_iter, init, history, progress, allow_unconverged
-    )
+    return engine.run(mdp, rule, gamma, Method.AUTO, tol, max_iter, init, history, progress, allow_unconverged)

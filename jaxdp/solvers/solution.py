@@ -5,11 +5,13 @@ import enum
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from jaxdp.numerics.arrays import is_traced
+from jaxdp.numerics.arrays import is_float, is_traced
+from jaxdp.numerics.autodiff import nan_unless
 
 
 class Status(enum.IntEnum):
@@ -91,6 +93,13 @@ class Solution:
             f"Solution({Status(int(status)).name}, {name} {extent}, error_bound {bound:.1e}, "
             f"iterations {self.iterations})"
         )
+
+
+def blanked_unless(ok: Array, solution: Solution) -> Solution:
+    """A failed solution's answers become NaN, with NaN derivatives, or -1. Its bound and history stay."""
+    answers = {name: getattr(solution, name) for name in ("value", "policy", "advantage", "log_policy", "gain")}
+    answers = jax.tree.map(lambda x: nan_unless(ok, x) if is_float(x) else jnp.where(ok, x, -1), answers)
+    return dataclasses.replace(solution, **answers)
 
 
 class SolveError(RuntimeError):

@@ -57,7 +57,7 @@ class _State(NamedTuple):
 class _Inner(NamedTuple):
     correction: Array
     change: Array
-    count: Array
+    sweeps: Array
     done: Array
 
 
@@ -86,9 +86,7 @@ def _assess(problem: Problem, centred: Array, q: Array) -> _Backup:
     residual = value - centred
     low, high = extremes(residual)
     rounding = backup_rounding(problem.prepared, problem.rule, centred, q, value)
-    return _Backup(
-        centred, q, value, low / 2 + high / 2, high - low, largest(centred) + largest(value), rounding
-    )
+    return _Backup(centred, q, value, low / 2 + high / 2, high - low, largest(centred) + largest(value), rounding)
 
 
 def _gain(problem: Problem, backup: _Backup) -> Array:
@@ -155,7 +153,8 @@ def _correct(
         return d + _DAMPING * (sweep(d) - d) if problem.average else sweep(d)
 
     if method is Method.SWEEPS:
-        count = limits.sweeps - 1  # type: ignore[operator]
+        assert limits.sweeps is not None
+        count = limits.sweeps - 1
         return backup.centred + scale * lax.fori_loop(0, count, step, start), policy, count
 
     # Evaluating a policy closely is wasted while it still changes, but so is a round for only a sweep or two.
@@ -165,7 +164,7 @@ def _correct(
     stride = 4 if gathered and model._product_terms <= 64 else 1
     moved = jnp.abs(policy - state.policy).sum(1) if is_float(policy) else policy != state.policy
     changing = jnp.where((state.work == 0) & (not isinstance(problem.rule, Given)), 1, moved.mean())
-    most = jnp.where(changing > 0, min(most, budget), budget)
+    limit = jnp.where(changing > 0, min(most, budget), budget)
     u = roundoff(start.dtype)
     needed = jnp.maximum(_needed_span(problem, limits, backup) / scale, 16 * u)
 
@@ -174,14 +173,14 @@ def _correct(
         if not short:  # The rounding of a long sum grows with any constant that the correction picks up.
             new -= jnp.where(problem.closed, new.mean(), 0)
         # The change over the last sweep is at most the mean over the stride.
-        change, count = _span(new - inner.correction) / stride, inner.count + stride
-        done = (change <= needed) | ((change <= jnp.sqrt(changing) / 4) & (count >= fewest)) | (count >= most)
+        change, count = _span(new - inner.correction) / stride, inner.sweeps + stride
+        done = (change <= needed) | ((change <= jnp.sqrt(changing) / 4) & (count >= fewest)) | (count >= limit)
         stalled = (change > 0.999 * inner.change) & (change < 256 * u * count)
         return _Inner(new, change, count, done | stalled | ~(change < jnp.inf))
 
     inner = _Inner(start, jnp.array(jnp.inf, start.dtype), jnp.int32(0), jnp.array(False))
     inner = lax.while_loop(lambda inner: ~inner.done, some_sweeps, inner)
-    return backup.centred + scale * inner.correction.astype(scale.dtype), policy, inner.count
+    return backup.centred + scale * inner.correction.astype(scale.dtype), policy, inner.sweeps
 
 
 def _run(
@@ -205,9 +204,7 @@ def _run(
 
     if init is not None:
         first = back_up(_centre(init, problem.closed))
-    elif (
-        shared and method is Method.AUTO and not any(jax.tree.leaves((batched[0].prepared, batched[0].rule)))
-    ):
+    elif shared and method is Method.AUTO and not any(jax.tree.leaves((batched[0].prepared, batched[0].rule))):
         # Only the discount varies. Undiscounted backups are done once for the whole batch, and come closest for
         # the discounts near 1, which need the most digits.
         def undiscounted(_: Array, v: Array) -> Array:
@@ -243,31 +240,25 @@ def _run(
         log = state.log.record(*_answer(problem, backup))
         return _State(backup, policy, work, jnp.minimum(backup.span, state.least_span), since_least, log)
 
+    if method is Method.NEWTON:
+        return _estimate(problem, first, log)._replace(bound=jnp.full_like(first.span, jnp.inf)), jnp.array(False)
+    log = log.record(*_answer(problem, first))
     state = _State(first, rule.policy(first.q), jnp.int32(0), first.span, jnp.int32(0), log)
-    if method is not Method.NEWTON:
-        state = lax.while_loop(
-            unfinished, one_round, state._replace(log=log.record(*_answer(problem, first)))
-        )
-
-    backup = state.backup
-    answer, bound = _answer(problem, backup)
-    policy = rule.policy(backup.q)
-    cut_short = ~finished(state) & (state.log.iterations >= limits.max_iter)
-    advantage = backup.q - backup.value[:, None]
-    estimate = Estimate(
-        backup.value, _gain(problem, backup), advantage, policy, bound, state.log, cut_short, jnp.array(False)
-    )
-    good = (
-        bound <= limits.tol
-        if limits.tol is not None
-        else _at_full_accuracy(problem, backup, estimate, answer)
-    )
-    return estimate._replace(cut_short=cut_short & ~good), good & (method is not Method.NEWTON)
+    state = lax.while_loop(unfinished, one_round, state)
+    estimate = _estimate(problem, state.backup, state.log)
+    good = _at_full_accuracy(problem, state.backup, estimate) if limits.tol is None else estimate.bound <= limits.tol
+    cut_short = ~good & ~finished(state) & (state.log.iterations >= limits.max_iter)
+    return estimate._replace(cut_short=cut_short), good
 
 
-def _at_full_accuracy(problem: Problem, backup: _Backup, estimate: Estimate, answer: Array) -> Array:
+def _estimate(problem: Problem, backup: _Backup, log: Log) -> Estimate:
+    advantage, policy, no = backup.q - backup.value[:, None], problem.rule.policy(backup.q), jnp.array(False)
+    return Estimate(backup.value, _gain(problem, backup), advantage, policy, _answer(problem, backup)[1], log, no, no)
+
+
+def _at_full_accuracy(problem: Problem, backup: _Backup, estimate: Estimate) -> Array:
     """Whether Newton steps could add little. This goes by the likely error, since the bound is pessimistic."""
-    u, size = roundoff(answer.dtype), largest(answer)
+    u, size = roundoff(backup.q.dtype), largest(problem.answer(estimate.centred, estimate.gain))
     likely = problem.horizon * (problem.gamma * backup.span / 2 + u * backup.size)
     # Where rewards cancel, their own rounding sets the error.
     inherent = jnp.minimum(32 * u * problem.horizon * problem.reward_scale(estimate.policy), 1024 * u * size)
