@@ -22,6 +22,9 @@ def chain(name, n=N):
         next_state, R = np.minimum(s + np.array([1, 1, 1]), n - 1), (s == n - 1) * np.ones(2)
     elif name == "cycle":
         next_state = (s + np.array([1, 1, 1])) % n
+    elif name == "restart":
+        next_state = np.where(np.arange(2)[:, None], np.arange(3), np.minimum(s + np.arange(3), n - 1)[:, None])
+        R = np.where(np.arange(2), -0.1 * n, -s / n)
     elif name == "classes":
         next_state = s % 4 + 4 * rng.integers(n // 4, size=(n, 3))
         R += s % 4
@@ -32,7 +35,7 @@ def chain(name, n=N):
     if name == "shuffled":
         order = rng.permutation(n)
         next_state, R = np.argsort(order)[next_state[order]], R[order]
-    next_state = np.broadcast_to(next_state[:, None], prob.shape).astype(np.int32)
+    next_state = np.broadcast_to(next_state.reshape(n, -1, 3), prob.shape).astype(np.int32)
     return Arrays(next_state, prob, R, np.ones((n, 2), bool), np.zeros(n, bool))
 
 
@@ -95,13 +98,33 @@ def test_slow_chains_with_no_band(kind, dtype):
 
 @pytest.mark.parametrize(
     ("kind", "name", "width"),
-    [("sparse", "queue", 1), ("sparse", "wide", 6), ("event", "cycle", 2), ("sparse", "shuffled", 1)],
+    [
+        ("sparse", "queue", 1),
+        ("sparse", "wide", 6),
+        ("event", "cycle", 1),
+        ("sparse", "restart", 2),
+        ("sparse", "shuffled", 1),
+    ],
 )
 def test_banded_chains(kind, name, width):
     arrays = chain(name, 5000).astype(np.float32)
     mdp = build(kind, arrays)
     assert mdp._band.width == width
     check(mdp, arrays, np.float32(0.9999), 2e-5)
+
+
+def test_a_queue_with_a_restart_that_leads_everywhere(x64):
+    arrays, n = chain("queue", 3000), 3000
+    P = sparse.lil_array(sparse.csr_array(arrays.dense().reshape(2 * n, n)))
+    P[2 * n - 1] = np.full(n, 1 / n)
+    R = arrays.R + 500 * (np.arange(2 * n).reshape(n, 2) == 2 * n - 1)
+    mdp = jaxdp.from_scipy(P, R)
+    assert mdp._band.hubs.tolist() == [n - 1]
+    solution = jaxdp.solve(mdp, 0.9999)
+    assert solution.policy[-1] == 1
+    np.testing.assert_allclose(
+        (R + 0.9999 * (P @ np.asarray(solution.value)).reshape(n, 2)).max(1), solution.value, 1e-14
+    )
 
 
 def test_a_slow_queue_in_the_long_run():

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from jaxdp.numerics import direct
+from jaxdp.numerics.arrays import largest
 
 
 def substochastic(pattern, seed):
@@ -29,3 +30,11 @@ def test_banded(method, n, m, x64):
     bands = [blocks[np.arange(n), :, np.arange(n) + shift] for shift in range(3)]
     x = jax.jit(lambda bands, leak, b: method(*bands, leak)(b))(bands, leak.reshape(n, m), b)
     np.testing.assert_allclose(x, np.linalg.solve(np.eye(n * m) - Q, b), atol=1e-12)
+
+
+@pytest.mark.parametrize("n", [10, 100_000])
+def test_a_norm_does_not_hide_nan(n):
+    x = np.linspace(-2, 1, n, dtype=np.float32)
+    assert jax.jit(largest)(x) == 2
+    x[n // 3] = np.nan
+    assert np.isnan(jax.jit(largest)(x))

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+_MOST_HUBS = 16
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +18,8 @@ class Band:
     width: int = dataclasses.field(metadata={"static": True})
     place: Array | None = None
     """Each state's place in the order, or None for the natural one."""
+    hubs: Array | None = None
+    """A few states that are exempt: any state may move to them, and they to any, as after a restart."""
 
 
 def widest(n_states: int) -> int:
@@ -40,11 +44,13 @@ def bandwidth_of(next_state: np.ndarray, place: np.ndarray | None = None) -> int
 
 
 def find(next_state: np.ndarray) -> Band | None:
-    """The narrowest useful band for successors `[S, K]`, reordering the states if that helps."""
+    """The narrowest useful band for successors `[S, K]`, setting hubs aside or reordering if that helps."""
     n_states, n_successors = next_state.shape
     natural = stated(bandwidth_of(next_state), n_states)
     if natural or _spreads_fast(next_state):
         return natural
+    if band := around_hubs(np.repeat(np.arange(n_states), n_successors), next_state.ravel(), n_states):
+        return band
     from scipy.sparse import csgraph, csr_matrix  # Slow to import, and seldom needed.
 
     starts = np.arange(n_states + 1) * n_successors
@@ -55,11 +61,28 @@ def find(next_state: np.ndarray) -> Band | None:
     return reordered and Band(reordered.width, jnp.asarray(place))
 
 
+def around_hubs(state: np.ndarray, next_state: np.ndarray, n_states: int) -> Band | None:
+    """The band, in the natural order, of a list of moves once a few hubs are set aside."""
+    length, limit = np.abs(next_state - state), widest(n_states)
+    sources = np.flatnonzero(np.bincount(state[length > limit], minlength=n_states) > _MOST_HUBS * 16)
+    longest_in = np.zeros(n_states, length.dtype)
+    np.maximum.at(longest_in, next_state, np.where(np.isin(state, sources), 0, length))
+    if not limit or len(sources) > _MOST_HUBS:
+        return None
+    # A hub costs about as much as one more place of width.
+    widths = np.sort(longest_in)[::-1][: _MOST_HUBS + 1]
+    band = stated(int(widths[np.argmin(widths + np.arange(len(widths)))]), n_states)
+    if band is None:
+        return None
+    hubs = np.union1d(sources, np.flatnonzero(longest_in > band.width))
+    return Band(band.width, hubs=jnp.asarray(hubs, jnp.int32) if len(hubs) else None)
+
+
 def _spreads_fast(next_state: np.ndarray) -> bool:
     """Whether more states lie a few moves from one than any useful band could hold."""
     reached = np.array([len(next_state) // 2])
     for moves in range(1, 33):
         reached = np.union1d(reached, next_state[reached])
-        if len(reached) > 2 * moves * widest(len(next_state)) + 1:
+        if len(reached) > 2 * moves * (widest(len(next_state)) + _MOST_HUBS):
             return True
     return False

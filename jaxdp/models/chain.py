@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Int
 
 from jaxdp.models.base import Model
@@ -119,22 +119,15 @@ class Chain:
         gamma, leaks = 1 - leak, jnp.where(self.ended, 1, leak)
         if self.model._fits_matrix:
             return direct.dense(gamma * follow(self.prepared, self.policy, self.ended)._matrix()[:, 0], leaks)
-        band, S = self.model._band, len(leaks)
+        band, step = self.model._band, self.transition()
         assert band is not None
-        width, n_blocks = band.width, -(-S // band.width)
-        place = jnp.arange(S) if band.place is None else band.place
-        order = None if band.place is None else jnp.zeros_like(place).at[place].set(jnp.arange(S, dtype=place.dtype))
 
-        def arrange(x: Array, padding: float = 0) -> Array:
-            return jnp.pad(x if order is None else take(x, order), (0, -S % width), constant_values=padding)
+        def in_band(step: Map, leaks: Array) -> Map:
+            return direct.probed(step, leaks, band.width, band.place)
 
-        # A row reaches three blocks of columns, so one product for each column modulo three blocks reads it.
-        step = self.transition()
-        probes = lax.map(lambda k: arrange(step(gamma * (place % (3 * width) == k))), jnp.arange(3 * width))
-        probes = probes.reshape(3, width, n_blocks, width).transpose(2, 0, 3, 1)
-        below, within, above = (pick(probes, (jnp.arange(n_blocks) + shift) % 3) for shift in (-1, 0, 1))
-        solve = direct.banded(below, within, above, arrange(leaks, 1).reshape(n_blocks, width))
-        return lambda b: solve(arrange(b))[:S] if order is None else take(solve(arrange(b)), place)
+        if band.hubs is None:
+            return in_band(lambda x: step(gamma * x), leaks)
+        return direct.bordered(in_band, lambda x: step(gamma * x), leaks, band.hubs)
 
     def working_bytes(self, batched: Any = None) -> int:
         """The memory that one member of a batch needs for an escalated solve."""

@@ -28,6 +28,12 @@ def reach(step: Callable[[Array], Array], seed: Array, dtype: jnp.dtype, active:
     return fixed_point(lambda states: states | (step(states.astype(dtype)) > 0), seed, active)
 
 
+def stride(chain: Chain) -> Callable[[Array], Array]:
+    """A map with the same reach as P. For a banded chain it is the inverse, which covers a long stretch at once."""
+    dtype = chain.leak.dtype
+    return chain.factor(jnp.array(least_leak(dtype), dtype)) if chain.model._band else chain.transition()
+
+
 def recurrent_classes(chain: Chain, active: Array) -> Array:
     """Labels each recurrent state with a member of its class, and every other state with -1.
 
@@ -36,8 +42,7 @@ def recurrent_classes(chain: Chain, active: Array) -> Array:
     """
     n, dtype = len(chain.ended), chain.leak.dtype
     index = jnp.arange(n, dtype=jnp.int32)
-    # The inverse has the same reach as P, and covers a long stretch of a banded chain in each product.
-    step = chain.factor(jnp.array(least_leak(dtype), dtype)) if chain.model._band else chain.transition()
+    step = stride(chain)
 
     def elect(bit: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         alive, label = state

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdp.models import checks, inputs
+from jaxdp.models import band, checks, inputs
 from jaxdp.models.base import Model, Outcomes
 from jaxdp.models.operator import follow_lazily
 from jaxdp.models.sparse import SparseMDP, sum_stored
@@ -157,4 +157,7 @@ def from_entries(
     position = np.argsort(np.concatenate(groups)).astype(np.int32).reshape(S, A)
     with eagerly_if_concrete():
         tables, places = jax.tree.map(jnp.asarray, (tuple(map(table, groups)), position))
-    return RaggedMDP(tables, places, None if reward.ndim == 1 else reward, **keywords)
+        inside = (next_state >= 0) & (next_state < S)
+        found = band.around_hubs(pair[inside] // A, next_state[inside], S)
+    model = RaggedMDP(tables, places, None if reward.ndim == 1 else reward, **keywords)
+    return model._with(_band=found, _checked=model._checked)

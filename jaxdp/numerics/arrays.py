@@ -48,9 +48,11 @@ def pick(table: Array, column: Array) -> Array:
 
 
 def extremes(x: Array) -> tuple[Array, Array]:
-    """The least and the greatest entry of a vector."""
+    """The least and the greatest entry of a vector, or NaN if it holds one."""
     if x.size >= 4096:
-        return x.min(), x.max()
+        # On a CPU, XLA's kernels for a long `min` or `max` skip NaN. Its sum does not.
+        spoilt = jnp.isnan(x.sum())
+        return jnp.where(spoilt, jnp.nan, x.min()), jnp.where(spoilt, jnp.nan, x.max())
     # One joint reduction compiles to one kernel, where XLA would make up to five of two short plain ones.
     start = jnp.array(jnp.inf, x.dtype)
     return lax.reduce((x, x), (start, -start), lambda a, b: (lax.min(a[0], b[0]), lax.max(a[1], b[1])), (0,))

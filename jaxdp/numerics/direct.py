@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.numerics.arrays import matmul
+from jaxdp.numerics.arrays import matmul, pick, take
 
 Solver = Callable[[Array], Array]
 
@@ -77,15 +77,56 @@ def dense(Q: Array, leak: Array, panels: int = _PANELS) -> Solver:
     return solve
 
 
-def banded(below: Array, within: Array, above: Array, leak: Array) -> Solver:
-    """Factors a block tridiagonal matrix, given as three arrays `[n, m, m]` and `leak[n, m]`."""
+def bordered(factor: Callable[[Solver, Array], Solver], step: Solver, leak: Array, hubs: Array) -> Solver:
+    """Factors Q, given as `step(x) = Q x`, where `factor` suits all but the rows and columns of a few hubs.
+
+    Among the other states, reaching a hub counts as a leak. What is left is a small chain on the hubs alone.
+    """
+    units = (hubs[:, None] == jnp.arange(len(leak))[None]).astype(leak.dtype)
+    is_hub = units.any(0)
+
+    def outside(x: Array) -> Array:
+        return jnp.where(is_hub, 0, x)
+
+    into = lax.map(step, units)
+    elsewhere = factor(lambda x: outside(step(outside(x))), jnp.where(is_hub, 1, leak + into.sum(0)))
+
+    def until_hub(b: Array) -> tuple[Array, Array]:
+        """The sum of b until a hub is reached: from each other state, and from each hub."""
+        x = elsewhere(outside(b))
+        return x, take(b + step(x), hubs)
+
+    arrivals, trips = lax.map(until_hub, jnp.concatenate([into, leak[None]]))
+    among_hubs = inverse(trips[:-1].T, trips[-1])
+
+    def solve(b: Array) -> Array:
+        x, trip = until_hub(b)
+        return x + matmul(matmul(among_hubs, trip), arrivals[:-1] + units)
+
+    return solve
+
+
+def probed(step: Solver, leak: Array, width: int, place: Array | None) -> Solver:
+    """Factors Q, given as `step(x) = Q x`, which is banded once each state is put in its `place`."""
+    n, n_blocks = len(leak), -(-len(leak) // width)
+    order = None if place is None else jnp.zeros_like(place).at[place].set(jnp.arange(n, dtype=place.dtype))
+    column = (jnp.arange(n) if place is None else place) % (3 * width)
+
+    def arrange(x: Array, padding: float = 0) -> Array:
+        return jnp.pad(x if order is None else take(x, order), (0, -n % width), constant_values=padding)
+
+    # A row reaches three blocks of columns, so one product for each column modulo three blocks reads it.
+    probes = lax.map(lambda k: arrange(step((column == k).astype(leak.dtype))), jnp.arange(3 * width))
+    probes = probes.reshape(3, width, n_blocks, width).transpose(2, 0, 3, 1)
+    below, within, above = (pick(probes, (jnp.arange(n_blocks) + shift) % 3) for shift in (-1, 0, 1))
     # A CPU runs a long loop of tiny steps well. An accelerator pays a launch for each.
     method = in_sequence if jax.default_backend() == "cpu" else by_halves
-    return method(below, within, above, leak)
+    solve = method(below, within, above, arrange(leak, 1).reshape(n_blocks, width))
+    return lambda b: solve(arrange(b))[:n] if place is None else take(solve(arrange(b)), place)
 
 
 def by_halves(below: Array, within: Array, above: Array, leak: Array) -> Solver:
-    """Cyclic reduction: eliminates every other block at once, which leaves half as many of the same form."""
+    """Cyclic reduction: eliminates every other block at once, which leaves half as many. See `in_sequence`."""
     n, m = leak.shape
     if n == 1:
         only = inverse(within[0], leak[0])
@@ -120,7 +161,7 @@ def by_halves(below: Array, within: Array, above: Array, leak: Array) -> Solver:
 
 
 def in_sequence(below: Array, within: Array, above: Array, leak: Array) -> Solver:
-    """Eliminates the blocks one after another."""
+    """Factors a block tridiagonal matrix, given as three arrays `[n, m, m]` and `leak[n, m]`, a block at a time."""
 
     def eliminate(previous: tuple[Array, Array], blocks: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
         returns, lost = previous

@@ -103,7 +103,7 @@ class Equation:
 
     def within(self, units: int, x: Array, residual: Array) -> Array:
         noise = units * roundoff(x.dtype) * (self.norm(x) + self.norm(self.b))
-        return residual <= jnp.maximum(self.target, noise)
+        return (residual <= jnp.maximum(self.target, noise)) & (noise < jnp.inf)
 
     def gain(self, x: Array) -> Array:
         """Every state gives the gain. Those with least to round weigh most: an absorbing one is exact."""

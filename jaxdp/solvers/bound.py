@@ -50,7 +50,7 @@ def _bound(model: Model, checked: Any, rule: Rule, v: Array, discount: Discount,
     inner = jnp.where(prepared.terminal, 0, v)
     problem = Problem(prepared, bound_rule, gamma, leak, Criterion.DISCOUNTED)
     found = advantages(problem, prepared.R, prepared.reward_error, Values(inner, 0 * inner, 0 * leak))
-    residual = envelope(bound_rule, found, bound_rule.policy(found.advantage)).max()
+    residual = largest(envelope(bound_rule, found, bound_rule.policy(found.advantage)))
     bound = jnp.maximum(residual / leak, largest(v - inner))
     if may_be_one:
         rounds = jnp.where(leak == 0, engine.MAX_INDEX, 1)

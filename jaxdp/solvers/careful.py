@@ -83,19 +83,19 @@ def _sharpen(problem: Problem, ending: Ending, task: Pass, notes: _Notes, first:
     w = jnp.abs(problem.answer(second.values.high, second.values.gain))
     leftover = second.envelope + problem.rule.error_curvature(first.advantage, found.advantage, first.policy)
     if ending.idle is None:
-        proved = leftover.max() <= notes.margin
+        proved = largest(leftover) <= notes.margin
     else:
         # A refused action closes a cycle whose gain is rounding noise, and that counts as no gain.
         counted = second.refused < 0
         gaining = (found.advantage > 4 * (found.noise + found.rounding + task.floor))[:, :-1] & ending.idle
-        fails = (leftover > notes.margin) | gaining.any(1)
+        fails = ~(leftover <= notes.margin) | gaining.any(1)
         proved = ~jnp.where(counted, fails, first.cut_short).any()
         # A gain that the first pass refused is real if the error of the values cannot explain it.
         spread = pick(found.spread, notes.refused)
         loops = (spread == 0) & (pick(problem.prepared.R, notes.refused) > 0)
         unbounded |= proved & (notes.refused_gain > jnp.where(loops, 0, 4 * (spread + w))).any()
-    tail = jnp.where(problem.episodic, jnp.where(proved, 0, jnp.inf), leftover.max() * problem.horizon)
-    sharp = w.max() + final_rounding(problem, second.values) + tail + notes.rounding
+    tail = jnp.where(problem.episodic, jnp.where(proved, 0, jnp.inf), largest(leftover) * problem.horizon)
+    sharp = largest(w) + final_rounding(problem, second.values) + tail + notes.rounding
     return first._replace(bound=jnp.fmin(first.bound, sharp), unbounded=unbounded)
 
 

@@ -210,7 +210,7 @@ def _status(problem: Problem, limits: Limits, estimate: Estimate, answer: Array,
         success = ~estimate.cut_short & (estimate.bound <= problem.acceptable(answer, estimate.policy))
     else:
         success = estimate.bound <= limits.tol
-    success &= jnp.isfinite(estimate.bound)
+    success &= jnp.isfinite(estimate.bound) & jnp.isfinite(answer).all()
     status = jnp.where(estimate.cut_short, Status.MAX_ITER, Status.PRECISION)
     status = jnp.where(estimate.unbounded, Status.UNBOUNDED, jnp.where(success, Status.CONVERGED, status))
     return jnp.where(valid, status, Status.INVALID).astype(jnp.int32)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.models.graph import fixed_point, reach
+from jaxdp.models.graph import fixed_point, reach, stride
 from jaxdp.models.policy import as_weights, policy_mean
 from jaxdp.models.prepared import Prepared
 from jaxdp.numerics.arrays import pick, roundoff
@@ -69,7 +69,7 @@ def find_endings(problem: Problem) -> Ending:
         # Any choice earns entropy, so only a state with one action can idle.
         policy = prepared.live.astype(dtype)
         quiet = (prepared.live.sum(1) == 1) & free.any(1)
-    step = problem.chain(policy, prepared.terminal).plain_transition
+    step = stride(problem.chain(policy, prepared.terminal))
     ended = prepared.terminal | (active & ~reach(step, ~quiet | prepared.terminal, dtype, active))
     unbounded = active & ~reach(step, ended, dtype, active).all()
     if not isinstance(rule, Given):
@@ -79,14 +79,14 @@ def find_endings(problem: Problem) -> Ending:
 
 
 def make_proper(
-    prepared: Prepared, proposed: Array, advantage: Array, allowed: Array, active: Array
+    problem: Problem, proposed: Array, advantage: Array, allowed: Array, active: Array
 ) -> tuple[Array, Array]:
     """A policy that is sure to end and departs little from `proposed`, and whether there is one.
 
     States are joined to the ones that end, a layer at a time. When none can be, the loss of advantage that is
     tolerated goes up, so a tie or a gain that was only rounding is given up before a real gain.
     """
-    dtype = advantage.dtype
+    prepared, dtype = problem.prepared, advantage.dtype
     tiny = float(jnp.finfo(dtype).tiny)
     is_stop = jnp.arange(advantage.shape[1])[None] == advantage.shape[1] - 1
     loss = jnp.maximum(pick(advantage, proposed)[:, None] - advantage, jnp.where(is_stop, tiny, 0))
@@ -103,7 +103,11 @@ def make_proper(
         choice = jnp.argmax(jnp.where(options, into + preference, -1), axis=1).astype(jnp.int32)
         return jnp.where(options.any(1), choice, policy), joined | options.any(1), tolerated
 
-    start = (proposed, prepared.terminal | ~active, jnp.zeros((), dtype))
+    joined, A = prepared.terminal | ~active, prepared.R.shape[1]
+    if not prepared.model._fits_matrix:  # Most states end as proposed, which a search of that one chain finds sooner.
+        joined |= proposed == A
+        joined = reach(stride(problem.chain(jnp.minimum(proposed, A - 1), joined)), joined, dtype, active)
+    start = (proposed, joined, jnp.zeros((), dtype))
     policy, joined, _ = lax.while_loop(lambda state: ~state[1].all() & (state[2] < jnp.inf), join, start)
     return policy, joined.all()
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxdp.models.policy import Policy, as_weights, policy_mean
 from jaxdp.numerics import linear
-from jaxdp.numerics.arrays import largest, roundoff, select
+from jaxdp.numerics.arrays import extremes, largest, roundoff, select
 from jaxdp.numerics.equation import least_leak
 from jaxdp.solvers import episodic
 from jaxdp.solvers.episodic import Ending
@@ -88,7 +88,7 @@ def final_rounding(problem: Problem, values: Values) -> Array:
 
 def simple_bound(problem: Problem, values: Values, envelope: Array) -> Array:
     """The largest residual, earned at every step."""
-    return jnp.where(problem.episodic, jnp.inf, problem.horizon * envelope.max()) + final_rounding(problem, values)
+    return jnp.where(problem.episodic, jnp.inf, problem.horizon * largest(envelope)) + final_rounding(problem, values)
 
 
 def converge(problem: Problem, ending: Ending, limits: Limits, task: Pass) -> Round:
@@ -110,7 +110,7 @@ def converge(problem: Problem, ending: Ending, limits: Limits, task: Pass) -> Ro
         values = jax.tree.map(lambda x: jnp.where(earns | opening, x, 0), values)
         found = advantages(problem, task.R, task.reward_error, values)
         residual, noise = residual_of(found, state.policy)
-        excess = jnp.max(jnp.abs(residual) - noise)
+        excess = extremes(jnp.abs(residual) - noise)[1]
 
         # Gains smaller than what the next refinement will change cannot be believed yet.
         contraction = jnp.maximum(excess, 0) / largest(state.residual)
@@ -127,11 +127,13 @@ def converge(problem: Problem, ending: Ending, limits: Limits, task: Pass) -> Ro
             proposed = policy
             allowed = opening | (as_weights(proposed, task.R) + as_weights(state.policy, task.R) > 0)
             needed = problem.episodic & (opening | (gain > 0).any())
-            policy, proper = episodic.make_proper(problem.prepared, proposed, found.advantage, allowed, needed)
+            policy, proper = episodic.make_proper(problem, proposed, found.advantage, allowed, needed)
             refused = jnp.where(~opening & (policy != proposed), proposed, -1)
             # A real gain that closes a cycle can be earned again and again.
             real = max(1024, 4 * S) * (largest(residual) + noise.max())
-            unbounded |= ~proper | (task.is_first & (jnp.where(refused >= 0, gain, 0).max() > real))
+            unbounded |= (~proper & jnp.isfinite(excess)) | (
+                task.is_first & (jnp.where(refused >= 0, gain, 0).max() > real)
+            )
             gain = jnp.where(refused >= 0, 0, gain)
 
         changed = (gain > 0).any()
@@ -139,7 +141,7 @@ def converge(problem: Problem, ending: Ending, limits: Limits, task: Pass) -> Ro
         limit = jnp.where(ending.ended, 0, envelope(rule, found, policy))
         doubtful = state.doubtful + (changed & (gain.max() <= 32 * noise.max()))
         refining = (excess > negligible) & (excess < state.excess / 2)
-        done = ~(opening | changed | refining) | (doubtful > _MOST_DOUBTFUL) | (limit.max() <= task.target)
+        done = ~(opening | changed | refining) | (doubtful > _MOST_DOUBTFUL) | (largest(limit) <= task.target)
         done |= unbounded | ~jnp.isfinite(excess) | (state.rounds > 1000 + S)
         answer, bound = problem.answer(values.high, values.gain), simple_bound(problem, values, limit)
         log = state.log.record(answer, bound, new=state.counts, keep=task.is_first & ~opening)

@@ -78,7 +78,7 @@ def backup_rounding(prepared: Prepared, rule: Rule, centred: Array, q: Array, va
     if prepared.reward_error is not None:
         rounding += rule.value(q + 2 * prepared.reward_error) - value
     # Both the product and the row's sum are rounded.
-    return rounding.max() + (2 * prepared.model._product_terms + 5) * u * largest(centred)
+    return largest(rounding) + (2 * prepared.model._product_terms + 5) * u * largest(centred)
 
 
 def _assess(problem: Problem, centred: Array, q: Array) -> _Backup:
@@ -265,7 +265,9 @@ def _at_full_accuracy(problem: Problem, backup: _Backup, estimate: Estimate) -> 
     allowed = jnp.maximum(32 * u * size, jnp.where(problem.closed, inherent, 0))
     if not problem.prepared.model._fits_matrix:  # The last digits of float64 would cost several whole solves.
         allowed = jnp.maximum(allowed, 1e-12 * size)
-    return (likely <= allowed) & (estimate.bound <= 1e-3 * size)
+    # Values that should be 0 shrink until they underflow, and only Newton steps make them exact.
+    underflows = (size > 0) & (size < jnp.finfo(size.dtype).tiny / u**2)
+    return (likely <= allowed) & (estimate.bound <= 1e-3 * size) & ~underflows
 
 
 def iterate(
