@@ -85,7 +85,7 @@ def _compute_backup(
     valid &= prepared.valid() & jnp.isfinite(v).all()
     q = prepared.action_values(finite(v), gamma)
     if want == "q":
-        return nan_unless(valid, q), valid
+        return nan_unless(valid, q, prepared.inputs), valid
     if policy is None:
         policy = jnp.argmax(q, axis=1).astype(jnp.int32)
     else:
@@ -93,7 +93,7 @@ def _compute_backup(
         valid &= allowed
     if want == "action":
         return jnp.where(valid, policy, -1), valid
-    return nan_unless(valid, policy_mean(finite(q), policy)), valid
+    return nan_unless(valid, policy_mean(finite(q), policy), prepared.inputs), valid
 
 
 def state_values(q: ArrayLike, policy: ArrayLike | None = None) -> Float[Array, " S"]:

@@ -1,7 +1,7 @@
 """Settings for the whole suite.
 
 Nearly all of its time is compilation. So by default programs are compiled with little optimisation, and the
-largest tables run a subset that covers each row and column. `pytest --full` does neither, and takes an hour.
+largest tables run a subset that covers each row and column. `pytest --full` does neither, and takes hours.
 """
 
 import jax

@@ -176,6 +176,19 @@ def test_barely_linked_regions(n):
     np.testing.assert_allclose(jaxdp.occupancy(mdp, policy, 0.999999), visits, rtol=1e-5)
 
 
+@pytest.mark.parametrize("n", [3, 40])
+def test_a_heavy_penalty_costs_other_states_no_digits(n):
+    P, R = well_mixed(n)
+    P[..., 0] = [0, 0, 0.1]  # State 0 is reached by action 2 alone.
+    P, R[0] = P / P.sum(-1, keepdims=True), -1e9
+    mdp, exact = jaxdp.MDP(P, R), reference.optimum(as_stored(P[1:, :2, 1:]), R[1:, :2].astype(float), 0.9)
+    for init in (np.zeros(n), np.eye(n)[1] * -1e12):
+        np.testing.assert_allclose(jaxdp.solve(mdp, 0.9, init=init).value[1:], exact, rtol=1e-5)
+    final = -1e9 * np.eye(n)[0]
+    exact = reference.induction(as_stored(P), [R] * 5, 1, final)
+    np.testing.assert_allclose(jaxdp.backward_induction(mdp, horizon=5, final_value=final).value, exact, rtol=1e-5)
+
+
 def test_a_slippery_lake_where_every_move_ties(dtype):
     """Every policy that ends is optimal, and some take astronomically long."""
     n = 12

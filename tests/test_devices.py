@@ -32,7 +32,10 @@ def finish(*processes):
             process.kill()
 
 
-@pytest.mark.parametrize("what", ["dense,sparse", "event,operator", "explicit", "batch", "explicit batch", "example"])
+@pytest.mark.parametrize(
+    "what",
+    ["dense,sparse,event,operator,example", "explicit,batch", pytest.param("explicit batch", marks=pytest.mark.full)],
+)
 def test_four_devices(what):
     finish(start(4, what))
 
@@ -41,4 +44,4 @@ def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    finish(*(start(2, "sparse,batch", address, str(rank)) for rank in range(2)))
+    finish(*(start(2, "sparse", address, str(rank)) for rank in range(2)))

@@ -177,3 +177,42 @@ def test_a_closed_over_tracer_gets_its_derivative(kind):
 
     p = jnp.array([0.5, 0.8])
     np.testing.assert_allclose(jax.vmap(jax.grad(value))(p), 0.9 / (1 - 0.9 * p) ** 2, rtol=1e-5)
+
+
+def test_a_model_keeps_the_globals_that_it_was_built_with():
+    def step(_, s, a, e):
+        return s, 1.0, cost * prices[0]
+
+    models = []
+    for cost, prices in ((1.0, jnp.ones(1)), (2.0, jnp.ones(1)), (2.0, jnp.full(1, 3.0))):  # noqa: B007
+        models.append(events(step))
+    backup = jax.jit(lambda mdp: jaxdp.bellman_optimality(mdp, np.zeros(3), 0.9)[0])
+    assert [backup(mdp) for mdp in models] == [1, 2, 6]
+    assert jax.tree.structure(events(step)) == jax.tree.structure(models[-1])
+
+
+def test_a_step_that_cannot_be_traced_gets_a_hint():
+    with pytest.raises(TypeError) as caught:
+        events(lambda _, s, a, e: (s if a else 0, 1.0, 0.0))
+    assert "jnp.where" in "".join(caught.value.__notes__)
+
+
+def test_an_infinite_reward_from_params_spoils_no_derivative():
+    """Eating a cake: scaling every meal by p adds log(p) to each step's reward."""
+
+    def value(p):
+        mdp = EventMDP(
+            lambda p, s, a, e: (a, 1.0 * e, jnp.log(p * e * jnp.maximum(s + 1 - a, 0))),
+            p,
+            n_states=4,
+            n_actions=4,
+            n_events=2,
+        )
+        return jaxdp.solve(mdp, 0.9).value[3]
+
+    assert jax.jit(jax.grad(value))(2.0) == pytest.approx(10 / 2, rel=1e-5)
+
+
+def test_a_failure_is_never_a_gradient_of_zero():
+    assert np.isnan(jax.grad(lambda x: jaxdp.solve(MDP(x * P, R), 0.9).value[0])(3.0))
+    assert np.isnan(jax.grad(lambda gamma: jaxdp.occupancy(MDP(P, R), [0, 0], gamma).sum())(1.0))

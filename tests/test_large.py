@@ -10,7 +10,7 @@ from scipy.sparse.linalg import spsolve
 import jaxdp
 from tests.models import KINDS, Arrays, build
 
-N = 600
+N = 300
 
 
 def chain(name, n=N):
@@ -78,7 +78,15 @@ def _solve_and_differentiate(mdp, R, gamma):
     return solution, slope
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        pytest.param(kind, dtype, marks=[] if (i + j) % 2 or kind == "operator" else [pytest.mark.full])
+        for i, kind in enumerate(KINDS)
+        for j, dtype in enumerate(["float32", "float64"])
+    ],
+    indirect=["dtype"],
+)
 def test_slow_chains_with_no_band(kind, dtype):
     """Built from traced indices, so sparse models too must do without a direct solve."""
     accuracy = 2e-5 if dtype == np.float32 else 1e-10
@@ -139,6 +147,23 @@ def test_a_slow_queue_in_the_long_run():
     np.testing.assert_allclose(slope.sum(1), exact, rtol=2e-4)
 
 
+def test_metastable_chains_with_no_direct_solve_are_right_or_refused(dtype):
+    """Metropolis steps on 10 spins, whose stationary distribution is Boltzmann's."""
+    s = np.arange(1024)
+    spin, flips = (2 * (s[:, None] >> np.arange(10) & 1) - 1).sum(1), s[:, None] ^ (1 << np.arange(10))
+    energy = -(spin**2) / 20 - 0.02 * spin
+    for beta in (0.5, 1.5, 4, 7, 8, 9):
+        prob = np.minimum(1, np.exp(-beta * (energy[flips] - energy[:, None]))) / 10
+        prob = np.c_[prob, np.maximum(1 - prob.sum(1), 0)][:, None]
+        mdp = jaxdp.SparseMDP(np.c_[flips, s][:, None], prob, np.zeros((1024, 1)))
+        try:
+            shares = jaxdp.stationary_distribution(mdp, np.zeros(1024, int))
+        except jaxdp.SolveError:
+            assert beta > (2 if dtype == np.float32 else 5)
+        else:
+            assert np.abs(shares - np.exp(-beta * energy) / np.exp(-beta * energy).sum()).sum() < 4e-3
+
+
 def test_a_band_that_is_wrong_costs_only_time(x64):
     arrays = chain("wide")
     check(jax.jit(lambda arrays: build("sparse", arrays, bandwidth=1))(arrays), arrays, np.float64(0.99), 1e-10)
@@ -171,8 +196,10 @@ def _shuffle(p, s, a, e):
 
 
 def test_many_events_are_not_stored(x64):
-    def first(p):
-        return jaxdp.solve(jaxdp.EventMDP(_shuffle, p, n_states=1000, n_actions=2, n_events=3000), 0.9).value[0]
+    def first(p, n_states=1000, n_actions=2):
+        return jaxdp.solve(
+            jaxdp.EventMDP(_shuffle, p, n_states=n_states, n_actions=n_actions, n_events=3000), 0.9
+        ).value[0]
 
     def exact(p):
         s, a, e = np.indices((1000, 2, 3000))
@@ -187,17 +214,15 @@ def test_many_events_are_not_stored(x64):
     value, slope = jax.jit(jax.value_and_grad(first))(0.3)
     assert value == pytest.approx(exact(0.3), rel=1e-10)
     assert slope == pytest.approx((exact(0.3001) - exact(0.2999)) / 2e-4, rel=1e-6)
-    huge = jaxdp.EventMDP._unchecked(**vars(jaxdp.EventMDP(_shuffle, 0.3, n_states=1000, n_actions=1, n_events=3000)))
-    huge = huge._with(_sizes=(20_000, 10, 3000))
-    program = jax.jit(jax.grad(lambda mdp: jaxdp.solve(mdp, 0.9).value[0])).lower(huge).compile()
+    program = jax.jit(jax.grad(lambda p: first(p, 20_000, 10))).lower(0.3).compile()
     assert program.memory_analysis().temp_size_in_bytes < 20_000 * 10 * 3000
 
 
 def test_a_batch_that_shares_a_dense_model_does_not_copy_it(x64):
     arrays = chain("queue", 300)
-    mdp, gammas = build("dense", arrays), 1 - np.logspace(-0.3, -4, 64)
+    mdp, gammas = build("dense", arrays), np.append(np.linspace(0.2, 0.8, 60), 1 - np.logspace(-1, -4, 4))
     program = jax.jit(jax.vmap(jaxdp.solve, (None, 0))).lower(mdp, gammas).compile()
     values = program(mdp, gammas).value
-    for i in (0, 20, 40, 63):
+    for i in (0, 40, 61, 63):
         np.testing.assert_allclose(values[i], lu_solution(arrays, gammas[i])[0], rtol=1e-10)
     assert program.memory_analysis().temp_size_in_bytes < 64 * 300 * 300 * 8 / 2

@@ -164,8 +164,16 @@ def check_random(run, dtype, optimises, seeds):
                     assert max(map(Fraction.__sub__, values, earned)) <= 2 * bound, case
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("solver", [*OPTIMISERS, *EVALUATORS])
+def entries():
+    """By default `solve` and the dense kind get both dtypes, and the other entries one each."""
+    for i, solver in enumerate([*OPTIMISERS, *EVALUATORS]):
+        for j, kind in enumerate(KINDS):
+            for k, dtype in enumerate(["float32", "float64"]):
+                chosen = solver == "solve" or kind == "dense" or (i + j) % 2 == k
+                yield pytest.param(solver, kind, dtype, marks=[] if chosen else [pytest.mark.full])
+
+
+@pytest.mark.parametrize(("solver", "kind", "dtype"), list(entries()), indirect=["dtype"])
 def test_solver(solver, kind, dtype):
     run, optimises = program(kind, solver), solver in OPTIMISERS
     check_traps(run, dtype, optimises)

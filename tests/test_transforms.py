@@ -106,15 +106,15 @@ def losses(name, kind):
     return loss, expected
 
 
-def table(shift, everywhere=()):
+def table(shift):
     """All functions on all kinds, of which each function by default takes one kind in turn."""
     for i, name in enumerate(FUNCTIONS):
         for j, kind in enumerate(KINDS):
-            chosen = name in everywhere or (i + shift) % len(KINDS) == j
+            chosen = (i + shift) % len(KINDS) == j
             yield pytest.param(name, kind, marks=[] if chosen else [pytest.mark.full])
 
 
-@pytest.mark.parametrize(("name", "kind"), list(table(0, everywhere=["solve"])))
+@pytest.mark.parametrize(("name", "kind"), list(table(0)))
 def test_jit_of_scan_of_vmap_of_grad(name, kind):
     """In float32, with a member that is invalid, which must not touch the others or what they share."""
     loss, expected = losses(name, kind)

@@ -44,6 +44,8 @@ def simulate(key: Array, mdp: Model, policy: ArrayLike, *, horizon: int, start: 
         >>> jaxdp.simulate(jax.random.key(0), jaxdp.problems.forest(), [1, 1, 1], horizon=2, start=2).states
         Array([2, 0, 0], dtype=int32)
     """
+    if isinstance(key, int):
+        raise TypeError(f"key must be a JAX random key: pass jax.random.key({key}).")
     horizon = inputs.count("horizon", horizon, least=0)
     policy = checked_policy(mdp, policy, horizon)
     trajectory, valid = _simulate(key, mdp, mdp._checked, policy, checked_start(mdp, start), horizon=horizon)

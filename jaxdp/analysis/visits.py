@@ -90,8 +90,8 @@ def stationary_distribution(
     A terminal state keeps what reaches it. The arguments are those of `occupancy`.
 
     Example:
-        >>> jaxdp.stationary_distribution(jaxdp.problems.forest(), [0, 0, 0]).round(2)
-        Array([0.1 , 0.09, 0.81], dtype=float32)
+        >>> (100 * jaxdp.stationary_distribution(jaxdp.problems.forest(), [0, 0, 0])).round()
+        Array([10.,  9., 81.], dtype=float32)
     """
     arguments = (checked_policy(mdp, policy), checked_start(mdp, start), _options(mdp, tol, max_iter, init))
     return _unless_failed(mdp, *_stationary(mdp, mdp._checked, *arguments))
@@ -111,7 +111,8 @@ def _unless_failed(mdp: Model, result: Array, status: Array) -> Array:
     checks.check(mdp)
     reason = {
         Status.MAX_ITER: "the linear solve did not finish. Raise max_iter.",
-        Status.PRECISION: f"rounding keeps the linear solve from the accuracy needed. {more_precision(result.dtype)}",
+        Status.PRECISION: "rounding keeps the linear solve from the accuracy needed. If the chain mixes very slowly, "
+        f"jaxdp.to_dense allows a direct solve, which that does not harm. {more_precision(result.dtype)}",
         Status.UNBOUNDED: "at a discount of 1 some states are visited for ever. Mark where episodes end in "
         "`terminal`, give a horizon, or use stationary_distribution.",
         Status.INVALID: "the model's `start` is no distribution.",
@@ -174,7 +175,7 @@ def _occupancy(
     y, status = _flow(chain, start, start / jnp.where(chain.closed, chain.leak, 1), options, valid)
     status = jnp.where((endless & (y > 0)).any(), Status.UNBOUNDED, status)
     visits = jnp.where(chain.ended, 0, y)[:, None] * as_weights(chain.policy, chain.prepared.R)
-    return nan_unless(status == Status.CONVERGED, visits), status
+    return nan_unless(status == Status.CONVERGED, visits, (chain.prepared.mass, chain.gamma, policy, start)), status
 
 
 @compiled("horizon")
@@ -202,7 +203,8 @@ def _finite_occupancy(
         step, (start, zeros, zeros), policy if varies_in_time(policy) else None, horizon
     )
     valid &= in_range & allowed.all() & prepared.valid()
-    return nan_unless(valid, total + lost), jnp.where(valid, Status.CONVERGED, Status.INVALID)
+    status = jnp.where(valid, Status.CONVERGED, Status.INVALID)
+    return nan_unless(valid, total + lost, (prepared.mass, gamma, policy, start)), status
 
 
 @compiled()
@@ -227,4 +229,4 @@ def _stationary(
     shares, status = _flow(within, jnp.zeros_like(start), jnp.where(covered, arrivals, 0), options, valid)
     shares = overwrite(jnp.where(terminal, arrivals, shares), ~recurrent, 0.0)
     status = jnp.maximum(entry, status)
-    return nan_unless(status == Status.CONVERGED, shares), status
+    return nan_unless(status == Status.CONVERGED, shares, (chain.prepared.mass, policy, start)), status

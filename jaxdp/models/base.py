@@ -190,8 +190,12 @@ class Model(ABC):
         """`_expect` of a one-action model, as a map from `[S]` to `[S]`."""
         return lambda v: self._expect(v)[:, 0]
 
-    def _compact(self) -> "Model":
-        """The same transitions in the form that is fastest to solve."""
+    @property
+    def _tabulates(self) -> bool:
+        """Whether the model computes its transitions, and they are few enough to store instead."""
+        return False
+
+    def _tabulated(self) -> "Model":
         return self
 
     def _in_float32(self) -> "Model | None":

@@ -33,7 +33,8 @@ def finish(model: Model, mask: Any, terminal: Any, start: Any) -> None:
 def require_model(mdp: Any) -> None:
     """Raises unless `mdp` is one model."""
     if not isinstance(mdp, Model):
-        raise TypeError(f"Expected a model, such as jaxdp.MDP(P, R), but got {type(mdp).__name__}.")
+        hint = " from_transitions returns (mdp, states, actions): pass the first." if isinstance(mdp, tuple) else ""
+        raise TypeError(f"Expected a model, such as jaxdp.MDP(P, R), but got {type(mdp).__name__}.{hint}")
     if mdp._batch_shape:
         raise ValueError(f"This is a stack of models of shape {mdp._batch_shape}. Map over it with jax.vmap.")
 

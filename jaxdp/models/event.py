@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxdp.models import checks, inputs
@@ -13,7 +13,7 @@ from jaxdp.models.base import Model, Outcomes
 from jaxdp.models.functions import Function, as_params, lift, without_nan
 from jaxdp.models.sparse import SparseMDP, set_band
 from jaxdp.models.tabular import Tabular, Term, sum_outcomes
-from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, select
 from jaxdp.numerics.autodiff import finite
 from jaxdp.numerics.memory import require_indexable, require_memory
 
@@ -49,8 +49,8 @@ class EventMDP(Tabular):
         >>> def step(p, s, a, e):  # Event 1 moves on, and pays 1.
         ...     return (s + e) % 3, jnp.where(e == 1, p, 1 - p), 1.0 * e
         >>> mdp = jaxdp.EventMDP(step, 0.5, n_states=3, n_actions=1, n_events=2)
-        >>> jaxdp.solve(mdp, 0.9).value.round(2)
-        Array([5., 5., 5.], dtype=float32)
+        >>> mdp.R[:, 0]
+        Array([0.5, 0.5, 0.5], dtype=float32)
     """
 
     params: Any
@@ -58,8 +58,10 @@ class EventMDP(Tabular):
     _captured: tuple = ()
     _sizes: tuple[int, int, int]
     _bandwidth: int | None = None
+    _guarded: bool = False
+    """Whether to keep derivatives away from outcomes that are not finite."""
     _leaves = ("params", "_captured")
-    _static = ("_step", "_sizes", "_bandwidth")
+    _static = ("_step", "_sizes", "_bandwidth", "_guarded")
 
     def __init__(
         self,
@@ -94,7 +96,7 @@ class EventMDP(Tabular):
                 inputs.require_shape("R", reward, (S, A), "[S, A]")
                 vars(self)["_reward"] = inputs.cast(reward, self.dtype)
             checks.finish(self, mask, terminal, start)
-            visible = S > 256 and S * A * E <= _TABLE_ENTRIES and not is_traced(self) and "_band" not in vars(self)
+            visible = S > 256 and self._tabulates and not is_traced(self) and "_band" not in vars(self)
             set_band(self, bandwidth, jax.jit(EventMDP._table)(self) if visible else None)
 
     @property
@@ -117,6 +119,8 @@ class EventMDP(Tabular):
 
     @property
     def dtype(self) -> jnp.dtype:
+        if self._batch_shape:
+            return jax.tree.map(lambda x: x[0], self).dtype
         result = jax.eval_shape(self._step, self._captured, self.params, *_indices())
         return inputs.float_dtype(*result[1:], *jax.tree.leaves(self.params))
 
@@ -135,7 +139,7 @@ class EventMDP(Tabular):
 
     @property
     def _batch_shape(self) -> tuple[int, ...]:
-        return ()  # The shapes of `params` are the user's, so a stack cannot be told from one model.
+        return self._step.batch_shape(self.params)
 
     @property
     def _reward_by_outcome(self) -> bool:
@@ -149,16 +153,23 @@ class EventMDP(Tabular):
         """Calls `step` on index arrays that broadcast together, each running along one axis or all."""
         dtype = self.dtype
 
-        def one(*index: Array) -> tuple[Array, Array, Array]:
-            next_state, prob, reward = self._step(self._captured, self.params, *index)
-            return (
-                inputs.indices(jnp.asarray(next_state)),
-                jnp.asarray(prob, dtype),
-                jnp.asarray(reward, dtype),
-            )
+        def call(data: Any, index: list[Array]) -> tuple[Array, Array, Array]:
+            def one(*index: Array) -> tuple[Array, Array, Array]:
+                next_state, prob, reward = self._step(*data, *index)
+                return inputs.indices(jnp.asarray(next_state)), jnp.asarray(prob, dtype), jnp.asarray(reward, dtype)
 
-        index = [jnp.asarray(x, int) for x in (state, action, event)]
-        next_state, prob, reward = jnp.vectorize(one)(*index)
+            return jnp.vectorize(one)(*index)
+
+        data, index = (self._captured, self.params), [jnp.asarray(x, int) for x in (state, action, event)]
+        next_state, prob, reward = call(lax.stop_gradient(data) if self._guarded else data, index)
+        if self._guarded:
+            # A reward such as log(0) has an infinite slope, which would turn its cotangent of zero into NaN. So
+            # derivatives are taken with a harmless outcome in its place.
+            fine = jnp.isfinite(prob) & jnp.isfinite(reward)
+            first = jnp.unravel_index(jnp.argmax(fine), fine.shape)
+            index = [jnp.where(fine, x, jnp.broadcast_to(x, fine.shape)[first]) for x in index]
+            moving = call(select(fine.any(), data, lax.stop_gradient(data)), index)
+            prob, reward = jnp.where(fine, moving[1], prob), jnp.where(fine, moving[2], reward)
         return Outcomes(state, next_state, prob, reward if self._reward_by_outcome else None)
 
     def _available(self, state: Array, action: Array) -> tuple[Array, Array]:
@@ -193,9 +204,12 @@ class EventMDP(Tabular):
         common = {name: getattr(self, name) for name in ("_band", "mask", "terminal", "start")}
         return SparseMDP._unchecked(next_state=table.next_state, prob=table.prob, _reward=reward, **common)
 
-    def _compact(self) -> Model:
-        small = self.n_states * self.n_actions * self.n_events <= _TABLE_ENTRIES
-        return self._table()._with(_reward=None) if small else self
+    @property
+    def _tabulates(self) -> bool:
+        return self.n_states * self.n_actions * self.n_events <= _TABLE_ENTRIES
+
+    def _tabulated(self) -> Model:
+        return self._table()._with(_reward=None)
 
     def _follow(self, actions: Array | None, weights: Array) -> Model:
         S, A, E = self._sizes
@@ -205,13 +219,13 @@ class EventMDP(Tabular):
         slots = jnp.broadcast_arrays(*pairs, weights.reshape(S, -1))
         sizes = (S, 1, E * slots[0].shape[1])
         chain = EventMDP._unchecked(params=(self, slots), _step=Function(_mixed_step), _sizes=sizes)
-        return chain._table()._with(_reward=None) if S * sizes[2] <= _CHAIN_ENTRIES else chain
+        return chain._tabulated() if S * sizes[2] <= _CHAIN_ENTRIES else chain
 
     def _follow_pays(self, deterministic: bool) -> bool:
         return deterministic
 
     def _cleaned(self) -> Self:
-        return self._with(params=without_nan(self.params), _captured=without_nan(self._captured))
+        return self._with(params=without_nan(self.params), _captured=without_nan(self._captured), _guarded=True)
 
 
 def _mixed_step(params: Any, s: Array, _: Array, event: Array) -> tuple[Array, Array, Array]:

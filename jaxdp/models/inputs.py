@@ -1,5 +1,6 @@
 """Turning what users pass into arrays of the right type and shape."""
 
+import math
 import operator
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ def as_array(name: str, x: Any) -> Any:
     if not isinstance(x, jax.Array):
         if hasattr(x, "tocsr"):
             raise ValueError(f"{name} is a SciPy sparse matrix. Use jaxdp.from_scipy(P, R).")
+        if hasattr(x, "error_bound"):
+            raise ValueError(f"{name} is a whole Solution. Pass its `.policy` or its `.value`.")
         try:
             x = jnp.asarray(x) if is_traced(x) else np.asarray(x)
         except ValueError as error:
@@ -116,8 +119,9 @@ def scalar(name: str, value: Any, low: float, high: float, *, open_below: bool =
         if is_traced(value):
             return value
         value = float(value)
-    if not low <= value <= high or (open_below and value == low):
-        raise ValueError(f"{name} must lie in {'(' if open_below else '['}{low:g}, {high:g}], but is {value}.")
+    if not low <= value <= high or (open_below and value in (low, math.inf)):
+        ends = "(" if open_below else "[", ")" if open_below and high == math.inf else "]"
+        raise ValueError(f"{name} must lie in {ends[0]}{low:g}, {high:g}{ends[1]}, but is {value}.")
     return value
 
 

@@ -40,7 +40,7 @@ class OperatorMDP(Model):
         >>> def expect(p, v):  # Stay, or try to move round a ring.
         ...     return jnp.stack([v, p * jnp.roll(v, -1) + (1 - p) * v], axis=1)
         >>> mdp = jaxdp.OperatorMDP(expect, 0.5, [[0, 0], [0, 0], [1, 0]])
-        >>> jaxdp.solve(mdp, 0.9).policy
+        >>> jaxdp.greedy(mdp, [0, 5, 10], 0.9)
         Array([1, 1, 0], dtype=int32)
     """
 
@@ -121,11 +121,13 @@ class OperatorMDP(Model):
     def _follow(self, actions: Array | None, weights: Array) -> Model:
         return follow_lazily(self, actions, weights)
 
-    def _compact(self) -> Model:
-        # A table of a small model allows direct solves and exact accounts of rounding.
-        if self._fits_matrix and self.n_states**2 * self.n_actions <= _TABLE_ENTRIES:
-            return MDP._unchecked(P=self._matrix(), terminal=self.terminal)
-        return self
+    @property
+    def _tabulates(self) -> bool:
+        # A table of a small model allows exact accounts of rounding.
+        return self._fits_matrix and self.n_states**2 * self.n_actions <= _TABLE_ENTRIES
+
+    def _tabulated(self) -> Model:
+        return MDP._unchecked(P=self._matrix(), terminal=self.terminal)
 
     def _cleaned(self) -> Self:
         return self._with(params=without_nan(self.params), _captured=without_nan(self._captured))

@@ -25,6 +25,11 @@ class Prepared(NamedTuple):
         available = self.R != -jnp.inf
         return available if self.model.terminal is None else available & ~self.terminal[:, None]
 
+    @property
+    def inputs(self) -> tuple[Array, Array]:
+        """Small arrays that depend on everything in the model that can be differentiated."""
+        return self.R, self.mass
+
     def faults(self) -> tuple[Array, Array, Array]:
         """The pairs with a bad row, the pairs with a bad reward, and the states with no action."""
         bad_row = self.live & ~(jnp.abs(self.mass - 1) <= SUM_TOLERANCE)
@@ -57,8 +62,8 @@ def prepare(model: Model, checked: Survey | None = None, *, compact: bool = True
     if model.terminal is not None:
         terminal = model.terminal
         R = jnp.where(terminal[:, None], 0, R)
-    if compact and type(model)._compact is not Model._compact:
-        model = guarded(lambda model: model._compact(), lambda model: model._cleaned(), model)
+    if compact and model._tabulates:
+        model = guarded(lambda model: model._tabulated(), lambda model: model._cleaned(), model)
     prepared = Prepared(model, R, mass, None, terminal)
     if reward_error is not None:
         return prepared._replace(reward_error=jnp.where(prepared.live, reward_error, 0))

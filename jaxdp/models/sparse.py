@@ -32,8 +32,8 @@ class SparseMDP(Tabular):
 
     Example:
         >>> ring = jaxdp.SparseMDP([[[1]], [[2]], [[0]]], [[[1.0]]] * 3, [[1], [0], [0]])
-        >>> jaxdp.solve(ring, 0.9).value.round(2)
-        Array([3.69, 2.99, 3.32], dtype=float32)
+        >>> jaxdp.bellman_optimality(ring, [0, 2, 4], 0.5)
+        Array([2., 2., 0.], dtype=float32)
     """
 
     next_state: Int[Array, "S A K"]

@@ -64,6 +64,12 @@ def largest(x: Array) -> Array:
     return jnp.maximum(high, -low)
 
 
+def typical(x: Array) -> Array:
+    """The geometric mean of the sizes, which a few huge or vanishing entries hardly move."""
+    size = jnp.abs(x)
+    return jnp.exp(jnp.log(size + roundoff(x.dtype) ** 2 * size.sum()).mean())
+
+
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     """`a + b` and the exact error of that addition (Knuth)."""
     total = a + b

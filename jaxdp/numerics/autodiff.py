@@ -94,23 +94,33 @@ def finite(x: Array) -> Array:
     return overwrite(x, ~jnp.isfinite(x), 0.0)
 
 
+def nan_unless(ok: Array, x: Array, inputs: Any = ()) -> Array:
+    """`x`, or NaN with NaN derivatives. A zero cotangent gives zero, so a batch's other members are safe.
+
+    The NaN is sure to reach `inputs`, even where masks on the way to `x` would stop it.
+    """
+    total = sum(
+        (leaf.sum().astype(x.dtype) for leaf in jax.tree.leaves(inputs) if is_float(leaf)), jnp.zeros((), x.dtype)
+    )
+    return _nan_unless(ok, x, total)
+
+
 @jax.custom_jvp
-def nan_unless(ok: Array, x: Array) -> Array:
-    """`x`, or NaN with NaN derivatives. A zero cotangent gives zero, so a batch's other members are safe."""
+def _nan_unless(ok: Array, x: Array, cause: Array) -> Array:
     return jnp.where(ok, x, jnp.nan)
 
 
-@nan_unless.defjvp
-def _nan_unless_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+@_nan_unless.defjvp
+def _nan_unless_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     ok = primals[0]
     # `custom_linear_solve` is the public way to give a linear map a transpose of one's own.
     tangent = lax.custom_linear_solve(
         lambda t: t,
-        tangents[1],
+        tangents[1] + jnp.where(ok, 0, tangents[2]),
         solve=lambda _, t: jnp.where(ok, t, jnp.nan),
         transpose_solve=lambda _, t: jnp.where(ok | (t == 0), t, jnp.nan),
     )
-    return nan_unless(*primals), tangent
+    return _nan_unless(*primals), tangent
 
 
 def transpose(linear: Callable[[Array], Array], like: Array) -> Callable[[Array], Array]:

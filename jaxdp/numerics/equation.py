@@ -10,6 +10,7 @@ ends. This stays well posed at a discount of 1. The transposed problem is (I - g
 total mass E y given.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -71,6 +72,12 @@ class Equation:
         self.transposed = transposed
         self.forward = self.system.transition(batched)
         self.step = transpose(self.forward, self.b) if transposed else self.forward
+
+    def with_right_side(self, b: Array, target: float) -> "Equation":
+        """The same system for another b, with no mass."""
+        other = copy.copy(self)
+        other.b, other.mass, other.target = b, jnp.zeros_like(b), jnp.asarray(target, b.dtype)
+        return other
 
     def norm(self, x: Array) -> Array:
         """The norm in which sweeps contract."""

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxdp.numerics.arrays import largest, roundoff, select
 from jaxdp.numerics.autodiff import transpose
 from jaxdp.numerics.batching import knowing_batch, where_needed
-from jaxdp.numerics.equation import ACCEPT, AIM, Equation, System, Task, factor
+from jaxdp.numerics.equation import ACCEPT, AIM, Equation, Map, System, Task, factor
 from jaxdp.numerics.krylov import bicgstab, irregular
 
 # Without a direct method, a solve fails if the conditioning that it met allows a larger relative error.
@@ -80,27 +80,22 @@ class _Round(NamedTuple):
     finished: Array
 
 
-def _escalate(transposed: bool, so_far: Result, task: Task) -> Result:
-    """Alternates an accelerated step with sweeps, which always contract. Both lengthen while progress is slow."""
-    equation, system = Equation(task, transposed), task.system
-    n, dtype = len(task.b), task.b.dtype
-    start, gain = so_far.x, None
-    if system.has_direct:
-        # Afresh, because the direct solution is accurate in slow modes that a residual cannot resolve.
-        direct, start, gain = factor(equation)
-        start = equation.regauge(start)
-    residual = equation.residual(start)
-    size = equation.norm(residual)
+def _refine(equation: Equation, start: Array, steps: Array, direct: Map | None) -> tuple[_Round, Array]:
+    """Alternates an accelerated step with sweeps, which always contract. Both lengthen while progress is slow.
+
+    Also returns the amplification met: how far x moved, over the residual that it started with.
+    """
+    n, dtype = len(start), start.dtype
 
     def accelerate(state: _Round, length: Array) -> Array:
-        if system.has_direct:
+        if direct:
             return direct(state.residual)
-        target = jnp.maximum(task.target, roundoff(dtype) * AIM * state.size)
+        target = jnp.maximum(equation.target, roundoff(dtype) * AIM * state.size)
         target = jnp.maximum(target, roundoff(dtype) * equation.norm(state.x))
         return bicgstab(lambda x: equation.centre(equation.apply(x)), state.residual, equation.norm, target, length)
 
     def one_round(state: _Round) -> _Round:
-        length = jnp.minimum(state.length, task.max_steps - state.steps)
+        length = jnp.minimum(state.length, equation.max_steps - state.steps)
         x = equation.regauge(state.x + accelerate(state, length))
         residual = equation.residual(x)
         size = equation.norm(residual)
@@ -115,31 +110,64 @@ def _escalate(transposed: bool, so_far: Result, task: Task) -> Result:
 
         x, residual = lax.fori_loop(0, sweeps, damped_sweep, (x, residual))
         size = equation.norm(residual)
-        steps = state.steps + sweeps + (1 if system.has_direct else length)
+        steps = state.steps + sweeps + (1 if direct else length)
         slow = ~(size < state.size / 2)
         # News crosses the chain in n sweeps, so only a longer round that gains nothing shows a stall.
         stalled = slow & (equation.within(ACCEPT, x, size) | (state.length > 2 * n + 1000))
-        solved = equation.within(ACCEPT // 2 if system.has_direct else AIM, x, size)
-        finished = solved | stalled | (steps >= task.max_steps) | ~jnp.isfinite(size)
+        solved = equation.within(ACCEPT // 2 if direct else AIM, x, size)
+        finished = solved | stalled | (steps >= equation.max_steps) | ~jnp.isfinite(size)
         return _Round(x, residual, size, jnp.where(quick, 1, 2) * state.length, steps, finished)
 
-    if system.has_direct:
-        solved = equation.within(ACCEPT // 2, start, size) | ~jnp.isfinite(size)
-        first = _Round(start, residual, size, jnp.int32(8), so_far.steps + 1, solved)
-    else:
-        first = _Round(start, residual, size, jnp.int32(64), so_far.steps, size == 0)
+    residual = equation.residual(start)
+    size = equation.norm(residual)
+    solved = equation.within(ACCEPT // 2, start, size) if direct else size == 0
+    first = _Round(start, residual, size, jnp.int32(8 if direct else 64), steps, solved | ~jnp.isfinite(size))
     last = lax.while_loop(lambda state: ~state.finished, one_round, first)
-    ok = equation.within(ACCEPT, last.x, last.size)
-    norm = equation.norm(last.x)
-    error = AIM * roundoff(dtype) * norm
-    if not system.has_direct:
-        amplification = equation.norm(last.x - start) / jnp.where(first.size > 0, first.size, 1)
-        error = amplification * (last.size + roundoff(dtype) * norm)
-        ok &= (error <= _WORST_ERROR * norm) | (last.size <= task.target)
+    return last, equation.norm(last.x - start) / jnp.where(size > 0, size, 1)
+
+
+def _directly(equation: Equation, so_far: Result) -> Result:
+    # Afresh, because the direct solution is accurate in slow modes that a residual cannot resolve.
+    direct, start, gain = factor(equation)
+    last, _ = _refine(equation, equation.regauge(start), so_far.steps + 1, direct)
     read = equation.gain(last.x)
     # The direct gain is the more accurate, unless the factors were of the wrong matrix.
     gain = read if gain is None else jnp.where(equation.within(ACCEPT, last.x, largest(gain - read)), gain, read)
-    return Result(last.x, gain, last.size, error, last.steps, ok)
+    error = AIM * roundoff(start.dtype) * equation.norm(last.x)
+    return Result(last.x, gain, last.size, error, last.steps, equation.within(ACCEPT, last.x, last.size))
+
+
+def _by_krylov(equation: Equation, so_far: Result) -> Result:
+    last, amplification = _refine(equation, so_far.x, so_far.steps, None)
+    norm, ok = equation.norm(last.x), equation.within(ACCEPT, last.x, last.size)
+    blur = last.size + roundoff(norm.dtype) * norm
+    reached = (last.size <= equation.target) & (equation.target > 0)
+    if equation.transposed:
+        harmless = reached | (blur <= _WORST_ERROR * equation.system.leak * norm)
+        amplification = jnp.maximum(amplification, _slowest_mode(equation, ok & ~harmless))
+    error = amplification * blur
+    ok &= reached | (error <= _WORST_ERROR * norm)
+    return Result(last.x, equation.gain(last.x), last.size, error, last.steps, ok)
+
+
+def _slowest_mode(equation: Equation, active: Array) -> Array:
+    """The most that the system amplifies, by two steps of inverse iteration from an irregular vector.
+
+    A transposed solution is so large that an error in a slow mode can leave less residual than its rounding.
+    """
+    zero = jnp.zeros_like(equation.b)
+
+    def step(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        probe = equation.with_right_side(equation.centre(state[0] / largest(state[0])), target=1e-2)
+        last, amplification = _refine(probe, zero, jnp.int32(0), None)
+        solved = probe.within(ACCEPT, last.x, last.size)
+        return last.x, jnp.where(solved, jnp.maximum(amplification, state[1]), jnp.inf)
+
+    return lax.fori_loop(0, 2 * active, step, (irregular(zero), zero[0]))[1]
+
+
+def _escalate(transposed: bool, so_far: Result, task: Task) -> Result:
+    return (_directly if task.system.has_direct else _by_krylov)(Equation(task, transposed), so_far)
 
 
 @partial(jax.jit, static_argnames="transposed")

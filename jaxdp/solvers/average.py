@@ -30,7 +30,7 @@ def solve_average(
         A `Solution` with `gain[S]`, `bias[S]` (0 at state 0) and `policy`. Its bound is on the gain.
 
     Example:
-        >>> jaxdp.solve_average(jaxdp.problems.forest()).gain.round(2)
-        Array([3.24, 3.24, 3.24], dtype=float32)
+        >>> round(float(jaxdp.solve_average(jaxdp.problems.forest()).gain[0]), 2)
+        3.24
     """
     return engine.run(mdp, Best(), None, Method.AUTO, tol, max_iter, init, history, progress, allow_unconverged)

@@ -26,7 +26,7 @@ def error_bound(mdp: Model, v: ArrayLike, gamma: ArrayLike, *, policy: ArrayLike
     residual proves nothing, so it costs a solve, and is infinite if the value is. It has no derivative.
 
     Example:
-        >>> jaxdp.error_bound(jaxdp.problems.forest(), jnp.zeros(3), 0.5).round(2)
+        >>> jaxdp.error_bound(jaxdp.problems.forest(), jnp.zeros(3), 0.5).round()
         Array(8., dtype=float32)
     """
     checks.require_model(mdp)

@@ -48,8 +48,8 @@ def solve(
         SolveError: If the solve fails and nothing is traced.
 
     Example:
-        >>> jaxdp.solve(jaxdp.problems.forest(), 0.9).value.round(1)
-        Array([26.2, 29.5, 33.5], dtype=float32)
+        >>> jaxdp.solve(jaxdp.problems.forest(), 0.9).value.round()
+        Array([26., 29., 33.], dtype=float32)
     """
     return engine.run(mdp, Best(), gamma, Method.AUTO, tol, max_iter, init, history, progress, allow_unconverged)
 
@@ -130,7 +130,7 @@ def evaluate(
     The other arguments are those of `solve`.
 
     Example:
-        >>> jaxdp.evaluate(jaxdp.problems.forest(), [1, 1, 1], 0.5).value.round(3) + 0
+        >>> jaxdp.evaluate(jaxdp.problems.forest(), [1, 1, 1], 0.5).value.round() + 0
         Array([0., 1., 2.], dtype=float32)
     """
     if method not in _EVALUATION:

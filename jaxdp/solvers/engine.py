@@ -202,7 +202,7 @@ def _conclude(
         log_policy=rule.log_policy(root.advantage) if isinstance(rule, Soft) else None,
         gain=root.gain if problem.average else None,
     )
-    return blanked_unless(ok, solution)
+    return blanked_unless(ok, solution, (problem.prepared.inputs, problem.gamma, rule))
 
 
 def _status(problem: Problem, limits: Limits, estimate: Estimate, answer: Array, valid: Array) -> Array:

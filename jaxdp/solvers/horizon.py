@@ -11,7 +11,7 @@ from jaxdp.models import checks, inputs
 from jaxdp.models.base import Model
 from jaxdp.models.inputs import Discount
 from jaxdp.models.prepared import prepare
-from jaxdp.numerics.arrays import is_traced, largest, roundoff, two_sum
+from jaxdp.numerics.arrays import extremes, is_traced, largest, roundoff, two_sum
 from jaxdp.numerics.autodiff import finite, overwrite
 from jaxdp.numerics.memory import require_memory
 from jaxdp.numerics.sharding import compiled
@@ -19,7 +19,7 @@ from jaxdp.solvers.failure import raise_if_failed
 from jaxdp.solvers.rules import Best, Soft
 from jaxdp.solvers.soft import soft_rule
 from jaxdp.solvers.solution import Solution, Status, blanked_unless
-from jaxdp.solvers.sweeps import backup_rounding
+from jaxdp.solvers.spans import backup_rounding
 
 
 def backward_induction(
@@ -94,9 +94,10 @@ def _induct(
     if rewards is not None:
         prepared = prepared._replace(reward_error=None)
 
-    def centre(v: Array) -> Array:
-        """What to move into the offset. With terminal states there is none, since they must stay at 0."""
-        return jnp.where(terminal.any(), 0, lax.stop_gradient(v.max() / 2 + v.min() / 2))
+    def centre(v: Array, offset: Array) -> Array:
+        """What to move from v into the offset, so that this is the value nearest 0 and swamps none of them."""
+        v, offset = lax.stop_gradient((v, offset))
+        return jnp.where(terminal.any(), 0, jnp.clip(-offset, *extremes(v)))
 
     @jax.checkpoint
     def step(carry: tuple[Array, ...], R: Array | None) -> tuple[tuple[Array, ...], tuple]:
@@ -111,7 +112,7 @@ def _induct(
         policy = rule.policy(q)
         value = rule.earned(q, policy)
         rounding = backup_rounding(*lax.stop_gradient((prepared, rule, centred, q, value)))
-        shift = centre(value)
+        shift = centre(value, gamma * offset)
         # The offset is a long sum, so it is compensated, and discounted by way of 1 - gamma.
         added = shift - leak * offset + gamma * offset_low
         rounding += 3 * u * lax.stop_gradient(jnp.abs(shift) + leak * jnp.abs(offset))
@@ -122,7 +123,8 @@ def _induct(
         outputs = (value - shift + total, policy, q - value[:, None], log_policy, bound, bad)
         return (value - shift, total, low, bound), outputs
 
-    offset, zero = centre(finite(final)), jnp.zeros((), dtype)
+    zero = jnp.zeros((), dtype)
+    offset = centre(finite(final), zero)
     start = (finite(final) - offset, offset, zero, 2 * u * largest(lax.stop_gradient(finite(final))))
     value, policy, advantage, log_policy, bounds, bad = lax.scan(step, start, rewards, horizon, reverse=True)[1]
     value = jnp.concatenate([value, final[None]])
@@ -135,4 +137,4 @@ def _induct(
     solution = Solution(value, policy, advantage, bound, jnp.int32(horizon), status, log_policy=log_policy)
     first_bad = jnp.argmax(bad.any(1))
     faults = jnp.where(bad.any(), jnp.stack([first_bad, jnp.argmax(bad[first_bad])]), -1)
-    return blanked_unless(ok, solution), faults
+    return blanked_unless(ok, solution, (prepared.inputs, gamma, rule, rewards, final)), faults

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxdp.models.policy import Policy, as_weights, policy_mean
 from jaxdp.numerics import linear
-from jaxdp.numerics.arrays import extremes, largest, roundoff, select
+from jaxdp.numerics.arrays import extremes, largest, roundoff, select, typical
 from jaxdp.numerics.equation import least_leak
 from jaxdp.solvers import episodic
 from jaxdp.solvers.episodic import Ending
@@ -101,10 +101,12 @@ def converge(problem: Problem, ending: Ending, limits: Limits, task: Pass) -> Ro
 
     def one_round(state: Round) -> Round:
         opening = state.rounds == 0  # The residual starts at zero, so this round only looks.
-        negligible = u * largest(problem.answer(state.values.high, state.values.gain)) / problem.horizon
+        negligible = u * typical(problem.answer(state.values.high, state.values.gain)) / problem.horizon
         negligible = jnp.maximum(negligible, task.floor)
         step = _step(problem, ending, state, jnp.maximum(negligible, task.target / 4), task.is_first)
         values = state.values.plus(step.x, step.gain[0])
+        if not problem.average:
+            values = values.rebased(problem.leak, problem.closed)
         # A policy that earns nothing is worth exactly 0, which steps would approach but never reach.
         earns = jnp.where(ending.ended, 0, rule.earned(task.R, state.policy)).any()
         values = jax.tree.map(lambda x: jnp.where(earns | opening, x, 0), values)

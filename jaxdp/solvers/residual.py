@@ -14,7 +14,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxdp.models.policy import Policy
-from jaxdp.numerics.arrays import largest, roundoff, two_sum
+from jaxdp.numerics.arrays import extremes, largest, roundoff, two_sum
 from jaxdp.solvers.episodic import with_stop
 from jaxdp.solvers.problem import Problem
 from jaxdp.solvers.rules import Rule
@@ -28,6 +28,12 @@ class Values(NamedTuple):
     def plus(self, centred: Array, gain: Array) -> "Values":
         high, lost = two_sum(self.high, centred)
         return Values(*two_sum(high, self.low + lost), self.gain + gain)
+
+    def rebased(self, leak: Array, active: Array) -> "Values":
+        """The same values with the one nearest 0 as their offset, so that the offset swamps none of them."""
+        low, high = extremes(self.high)
+        gain = jnp.where(active, jnp.clip(0, self.gain + leak * low, self.gain + leak * high), self.gain)
+        return self.plus(jnp.where(active, (self.gain - gain) / leak, 0), 0 * gain)._replace(gain=gain)
 
 
 class Advantages(NamedTuple):

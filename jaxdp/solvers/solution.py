@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -95,10 +95,10 @@ class Solution:
         )
 
 
-def blanked_unless(ok: Array, solution: Solution) -> Solution:
+def blanked_unless(ok: Array, solution: Solution, inputs: Any) -> Solution:
     """A failed solution's answers become NaN, with NaN derivatives, or -1. Its bound and history stay."""
     answers = {name: getattr(solution, name) for name in ("value", "policy", "advantage", "log_policy", "gain")}
-    answers = jax.tree.map(lambda x: nan_unless(ok, x) if is_float(x) else jnp.where(ok, x, -1), answers)
+    answers = jax.tree.map(lambda x: nan_unless(ok, x, inputs) if is_float(x) else jnp.where(ok, x, -1), answers)
     return dataclasses.replace(solution, **answers)
 
 
