@@ -330,7 +330,7 @@ def _arrow_lengths(value: Any, q: Any, policy: Any, tol: float | None, n_cells: 
             rounding = np.finfo(np.result_type(table, np.float32)).eps * max(map(abs, _extent(table.max(1))))
             tol = 2 * rounding + 2 * float(value.error_bound) if solved else 16 * rounding
         table = np.asarray(value.advantage) if solved else table
-        lengths = np.isfinite(table) & (table >= table.max(1, keepdims=True) - tol)
+        lengths = (np.isfinite(table) & (table >= table.max(1, keepdims=True) - tol)).astype(float)
     if q is not None:
         lengths = np.where((np.asarray(q) == 0).all(1, keepdims=True), 0, lengths)
     return lengths[:n_cells]

@@ -1,6 +1,7 @@
 """Small array operations that the whole package shares."""
 
 import contextlib
+import functools
 from typing import Any
 
 import jax
@@ -31,7 +32,13 @@ def roundoff(dtype: DTypeLike) -> float:
 
 def matmul(a: Array, b: Array) -> Array:
     """A product at full precision. The default on recent GPUs keeps only 10 bits."""
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    highest = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    if b.ndim > 1 or jax.__version_info__ < (0, 11):
+        return highest(a, b)
+    # A CPU always works at full precision, but in JAX 0.12 asking for it makes this product 3 to 15 times slower.
+    return lax.platform_dependent(
+        a, b, cpu=functools.partial(jnp.matmul, precision=lax.Precision.DEFAULT), default=highest
+    )
 
 
 def take(v: Array, index: Array) -> Array:

@@ -68,9 +68,14 @@ def answer_and_bound(problem: Problem, backup: Backup) -> tuple[Array, Array]:
     return answer, jnp.where(problem.episodic, jnp.inf, bound + 4 * roundoff(answer.dtype) * largest(answer))
 
 
+def noise_span(backup: Backup) -> Array:
+    """The span that rounding is likely to leave."""
+    return 8 * roundoff(backup.size.dtype) * backup.size
+
+
 def needed_span(problem: Problem, limits: Limits, backup: Backup) -> Array:
     """The span at which to stop: what the tolerance needs, or else what rounding leaves."""
-    floor = 4 * roundoff(backup.size.dtype) * backup.size
+    floor = noise_span(backup)
     if limits.tol is None:
         return floor
     return jnp.maximum(floor, 2 * (limits.tol / problem.horizon - 3 * backup.rounding))

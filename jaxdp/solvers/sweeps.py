@@ -10,13 +10,12 @@ from jax import Array, lax
 from jaxdp.models.base import Model
 from jaxdp.models.chain import sweep_budget
 from jaxdp.models.policy import Policy
-from jaxdp.numerics.arrays import roundoff
 from jaxdp.numerics.batching import knowing_batch
 from jaxdp.solvers.correction import correct, for_sweeps
 from jaxdp.solvers.log import Log
 from jaxdp.solvers.problem import Estimate, Limits, Method, Problem
 from jaxdp.solvers.rules import Soft
-from jaxdp.solvers.spans import Backup, answer_and_bound, as_estimate, assess, at_full_accuracy, centre
+from jaxdp.solvers.spans import Backup, answer_and_bound, as_estimate, assess, at_full_accuracy, centre, noise_span
 
 # Value iteration that has not finished by now never will in good time, so Newton steps take over.
 _MOST_BACKUPS = 100_000
@@ -71,7 +70,7 @@ def _run(
 
     def finished(state: _State) -> Array:
         backup = state.backup
-        done = backup.span <= 4 * roundoff(backup.size.dtype) * backup.size
+        done = backup.span <= noise_span(backup)
         if limits.tol is not None:
             done |= answer_and_bound(problem, backup)[1] <= limits.tol
         patience = jnp.where(backup.span > 4 * backup.rounding, S + 16, 1 if method is Method.AUTO else 8)
