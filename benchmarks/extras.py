@@ -125,7 +125,7 @@ def de_moor(seed: int, scale: float) -> Lines:
         yield f"{what}: value when empty, return", answer, target(f"{value:.4f}, {published}", right)
 
 
-def _long_row(seed: int, S: int) -> Row:
+def _long_row(seed: int, S: int, jitted: bool) -> Row:
     """Two actions with three random successors each, but for one pair that leads to every state."""
     jax.config.update("jax_enable_x64", True)
     rng, n_short = np.random.default_rng(seed), 3 * (2 * S - 1)
@@ -134,17 +134,19 @@ def _long_row(seed: int, S: int) -> Row:
     P = scipy.sparse.csr_array((prob, successors, np.r_[0, S : S + n_short + 1 : 3]), shape=(2 * S, S))
     R = rng.random((S, 2))
     case = Case(jaxdp.from_scipy(P, R), 0.99)
-    value = np.asarray(case.solve().value)
+    solve = case.solve if jitted else lambda: jaxdp.solve(case.model, case.gamma, tol=case.tol)
+    value = np.asarray(solve().value)
     peak = peak_memory()
     np.testing.assert_allclose((R + 0.99 * (P @ value).reshape(S, 2)).max(1), value, rtol=0, atol=2e-6)
-    return {"peak": peak, "time": median_time(case.solve)}
+    return {"peak": peak, "time": median_time(solve)}
 
 
 def long_row(seed: int, scale: float) -> Lines:
     S = max(4, round(200_000 * scale))
-    row = isolated(_long_row, seed, S)
-    what = f"`from_scipy` at {S:,} states, with one row that reaches them all"
-    yield what, f"{seconds(row['time'])}, {size(row['peak'])}", target("500 MB", row["peak"] < 500e6)
+    for jitted in (False, True):
+        row = isolated(_long_row, seed, S, jitted)
+        what = f"`from_scipy` at {S:,} states, with one row that reaches them all" + ", under `jit`" * jitted
+        yield what, f"{seconds(row['time'])}, {size(row['peak'])}", target("500 MB", row["peak"] < 500e6)
 
 
 def growth(seed: int, scale: float) -> Lines:

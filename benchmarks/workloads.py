@@ -158,12 +158,12 @@ WORKLOADS = {
     "grid_sweep": Workload(_grid_sweep, {"quantecon": _dense_forms(_mpi(20) + _PI) + _mpi(10, 50)}, None),
     "garnet": Workload(
         _garnet,
-        {"quantecon": _mpi(5, 2, 10, 20), "mdpsolver": _mdpsolver(10, 100), "mdpax": _MDPAX_SPARSE},
+        {"quantecon": _mpi(10, 5, 20, 2), "mdpsolver": _mdpsolver(10, 100), "mdpax": _MDPAX_SPARSE},
         3,
     ),
     "grid": Workload(
         _grid,
-        {"quantecon": _mpi(50, 20, 100, 10) + _PI, "mdpsolver": _mdpsolver(100, 20), "mdpax": _MDPAX_SPARSE},
+        {"quantecon": _mpi(20, 10, 50) + _PI, "mdpsolver": _mdpsolver(100, 20), "mdpax": _MDPAX_SPARSE},
         2,
     ),
     "queue": Workload(

@@ -29,7 +29,7 @@ def sweep_budget(model: Model) -> int:
         return max(64, S)
     # Sweeps finish a grid in a few times its diameter, and Krylov steps do no better there.
     without_direct = 500 + 16 * math.isqrt(S)
-    return min(4 * model._band.width**2, without_direct) if model._band else without_direct
+    return min(max(64, 4 * model._band.width**2), without_direct) if model._band else without_direct
 
 
 def follow(prepared: Prepared, policy: Policy, ended: Array) -> Model:

@@ -19,6 +19,7 @@ from jaxdp.solvers.spans import Backup, answer_and_bound, as_estimate, assess, a
 
 # Value iteration that has not finished by now never will in good time, so Newton steps take over.
 _MOST_BACKUPS = 100_000
+_SWEEPS_A_HALVING = 24
 # One model this small is solved as fast by Newton steps alone, and the program compiles sooner.
 _TINY = 32
 
@@ -77,7 +78,9 @@ def _run(
         return done | (state.since_least >= patience) | ~jnp.isfinite(backup.span)
 
     def unfinished(state: _State) -> Array:
-        return active & ~finished(state) & (state.work < budget) & (state.log.iterations < most_rounds)
+        # Each halving of the span earns more sweeps, so that a solve that is going well is not interrupted.
+        earned = _SWEEPS_A_HALVING * jnp.maximum(jnp.log2(first.span / state.backup.span), 0)
+        return active & ~finished(state) & (state.work < budget + earned) & (state.log.iterations < most_rounds)
 
     def one_round(state: _State) -> _State:
         if method is Method.BACKUPS:
