@@ -148,7 +148,9 @@ def _dense_forms(candidates: list[Row]) -> list[Row]:
 
 _PI = [{"method": "pi"}]
 _MDPAX_SPARSE = [{"method": method, "max_batch_size": 2**18} for method in ("vi", "pi")]
-_MDPAX_EVENTS = [{"method": method, "max_batch_size": n} for method in ("pi", "vi") for n in (1024, 128)]
+_MDPAX_EVENTS = [
+    {"method": method, "max_batch_size": n} for method, n in (("vi", 128), ("pi", 1024), ("pi", 128), ("vi", 1024))
+]
 
 WORKLOADS = {
     "dense": Workload(_dense, {"quantecon": _dense_forms(_mpi(2, 5, 10) + _PI)}, 2),

@@ -141,6 +141,13 @@ def test_occupancy_and_stationary_distribution(kind, dtype):
         np.testing.assert_allclose(shares, long_run, atol=tolerance, err_msg=seed)
 
 
+def test_a_horizon_too_long_for_float32_is_refused():
+    """Beside a terminal state the values have no common offset, and adding 0.1 to them loses digits."""
+    mdp = jaxdp.MDP(np.eye(2)[:, None], [[0.1], [0]], terminal=[False, True])
+    with pytest.raises(jaxdp.SolveError, match="so long a horizon"):
+        jaxdp.backward_induction(mdp, horizon=1_000_000)
+
+
 def test_occupancy_conventions():
     swap = jaxdp.MDP([[[0, 1]], [[1, 0]]], [[0], [0]])
     np.testing.assert_allclose(jaxdp.occupancy(swap, [0, 0], 0.5, start=0)[:, 0], [4 / 3, 2 / 3], rtol=1e-6)

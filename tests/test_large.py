@@ -218,6 +218,20 @@ def test_many_events_are_not_stored(x64):
     assert program.memory_analysis().temp_size_in_bytes < 20_000 * 10 * 3000
 
 
+def test_dozens_of_events_on_many_states(x64):
+    s, a, e = np.indices((4100, 2, 12))
+    prob = np.broadcast_to(np.arange(1, 13) / 78, s.shape)
+    arrays = Arrays(((s * s + 37 * e + a) % 4100).astype(np.int32), prob, np.sin(s + a)[..., 0], None, None)
+    mdp, v = build("event", arrays), np.cos(np.arange(4100))
+    q, pullback = jax.vjp(lambda v: jaxdp.action_values(mdp, v, 1), v)
+    np.testing.assert_allclose(q, arrays.R + (prob * v[arrays.next_state]).sum(-1), atol=1e-14)
+    np.testing.assert_allclose(
+        pullback(np.ones(q.shape))[0], np.bincount(arrays.next_state.ravel(), prob.ravel(), 4100)
+    )
+    v = np.asarray(jaxdp.solve(mdp, 0.9).value)
+    np.testing.assert_allclose((arrays.R + 0.9 * (prob * v[arrays.next_state]).sum(-1)).max(1), v, atol=1e-12)
+
+
 def test_a_batch_that_shares_a_dense_model_does_not_copy_it(x64):
     arrays = chain("queue", 300)
     mdp, gammas = build("dense", arrays), np.append(np.linspace(0.2, 0.8, 60), 1 - np.logspace(-1, -4, 4))

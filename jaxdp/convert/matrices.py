@@ -82,7 +82,7 @@ def nonzeros(name: str, matrix: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray
         return row, column, matrix[row, column]
     # Going through CSR adds up the repeats of a COO matrix, in a copy.
     entries = matrix.tocsr().tocoo()
-    keep = inputs.as_array(name, entries.data) != 0
+    keep: Any = slice(None) if inputs.as_array(name, entries.data).all() else entries.data != 0
     return entries.row[keep].astype(np.int64), entries.col[keep], entries.data[keep]
 
 

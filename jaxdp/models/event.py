@@ -12,7 +12,7 @@ from jaxdp.models import checks, inputs
 from jaxdp.models.base import Model, Outcomes
 from jaxdp.models.functions import Function, as_params, lift, without_nan
 from jaxdp.models.sparse import SparseMDP, set_band
-from jaxdp.models.tabular import Tabular, Term, sum_outcomes
+from jaxdp.models.tabular import Tabular, Term, expect_one_by_one, suits_one_by_one, sum_outcomes
 from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, select
 from jaxdp.numerics.autodiff import finite
 from jaxdp.numerics.memory import require_indexable, require_memory
@@ -192,6 +192,20 @@ class EventMDP(Tabular):
 
     def _sum(self, term: Term) -> Any:
         return sum_outcomes(term, self._columns(), self.n_states * self.n_actions, self.n_events, written_out=False)
+
+    @property
+    def _one_by_one(self) -> bool:
+        return suits_one_by_one(self.n_states * self.n_actions, self.n_events)
+
+    @property
+    def _product_terms(self) -> int:
+        return self.n_events if self._one_by_one else self._terms
+
+    def _expect(self, v: Array) -> Array:
+        if not self._one_by_one:
+            return super()._expect(v)
+        columns = self._columns()
+        return expect_one_by_one(lambda event: columns(event, 1)[1:3], self.n_events, v)[..., 0]
 
     def _row(self, state: Array, action: Array) -> Outcomes:
         state, action = self._available(state, action)

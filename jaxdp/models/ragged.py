@@ -130,13 +130,19 @@ def from_entries(
         f"A model of {S:,} states, {A:,} actions and {len(pair):,} transitions",
         "Use fewer states or actions.",
     )
-    order = np.argsort(pair, kind="stable")
+    # Freed host memory is seldom given back, so temporaries are kept few and narrow.
+    pair = pair.astype(np.int32, copy=False)
+    if next_state.dtype != np.int32:
+        next_state = next_state.astype(np.int64).clip(-(2**31), 2**31 - 1).astype(np.int32)
+    if (pair[1:] < pair[:-1]).any():
+        order = np.argsort(pair, kind="stable")
+        pair, next_state, prob = pair[order], next_state[order], prob[order]
+        reward = reward[order] if reward.ndim == 1 else reward
     lengths = np.bincount(pair, minlength=S * A)
-    starts = np.cumsum(lengths) - lengths
 
     def table(rows: np.ndarray) -> Outcomes:
         used = np.arange(max(1, lengths[rows].max(initial=0))) < lengths[rows, None]
-        entries = order[(starts[rows, None] + np.arange(used.shape[1]))[used]]
+        entries = np.repeat(np.bincount(rows, minlength=S * A) > 0, lengths)
         state = (rows // A).astype(np.int32)[:, None]
 
         def padded(values: np.ndarray, padding: np.ndarray) -> Any:
@@ -146,9 +152,8 @@ def from_entries(
 
         zero = np.zeros((), dtype)
         paid = padded(reward, zero) if reward.ndim == 1 else None
-        return Outcomes(state, padded(next_state.clip(-(2**31), 2**31 - 1), state), padded(prob, zero), paid)
+        return Outcomes(state, padded(next_state, state), padded(prob, zero), paid)
 
-    next_state = np.asarray(next_state, np.int64)
     if S * A * lengths.max(initial=0) <= max(_FREE_PADDING, _GROWTH * max(len(pair), S * A)):
         whole = jax.tree.map(lambda x: x.reshape(S, A, x.shape[-1]), table(np.arange(S * A)))
         return SparseMDP(whole.next_state, whole.prob, whole.reward if reward.ndim == 1 else reward, **keywords)
@@ -157,7 +162,6 @@ def from_entries(
     position = np.argsort(np.concatenate(groups)).astype(np.int32).reshape(S, A)
     with eagerly_if_concrete():
         tables, places = jax.tree.map(jnp.asarray, (tuple(map(table, groups)), position))
-        inside = (next_state >= 0) & (next_state < S)
-        found = band.around_hubs(pair[inside] // A, next_state[inside], S)
+        found = band.around_hubs(pair // A, next_state.clip(0, S - 1), S)
     model = RaggedMDP(tables, places, None if reward.ndim == 1 else reward, **keywords)
     return model._with(_band=found, _checked=model._checked)

@@ -1,5 +1,7 @@
 """The model that stores a list of successors for each state and action."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -12,7 +14,15 @@ from jaxtyping import Float, Int
 from jaxdp.models import band, checks, inputs
 from jaxdp.models.base import Model, Outcomes
 from jaxdp.models.prepared import prepare
-from jaxdp.models.tabular import BLOCK_ENTRIES, WRITTEN_OUT, Tabular, Term, sum_outcomes
+from jaxdp.models.tabular import (
+    BLOCK_ENTRIES,
+    WRITTEN_OUT,
+    Tabular,
+    Term,
+    expect_one_by_one,
+    suits_one_by_one,
+    sum_outcomes,
+)
 from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, pick, take
 from jaxdp.numerics.autodiff import finite
 
@@ -139,6 +149,12 @@ class SparseMDP(Tabular):
 
     def _expect(self, v: Array) -> Array:
         return (self.prob * take(v, self.next_state)).sum(-1) if self._in_one_block else super()._expect(v)
+
+    def _as_chain(self) -> Callable[[Array], Array]:
+        if not suits_one_by_one(self.n_states, self._n_outcomes):
+            return super()._as_chain()
+        next_state, prob = self.next_state[:, 0].T, self.prob[:, 0].T
+        return functools.partial(expect_one_by_one, lambda k: (next_state[k], prob[k]), self._n_outcomes)
 
     def _paid(self) -> Array | None:
         return self._reward if self._reward_by_outcome else None

@@ -62,6 +62,27 @@ def sum_outcomes(term: Term, columns: Columns, n_rows: int, n_outcomes: int, wri
     return jax.tree.map(jnp.add, *lax.scan(add, (zero, zero), firsts)[0])
 
 
+def suits_one_by_one(n_rows: int, n_outcomes: int) -> bool:
+    """Whether `expect_one_by_one` has enough rows for each step, and few enough steps to round."""
+    return n_rows >= 4096 and WRITTEN_OUT < n_outcomes <= 256
+
+
+def expect_one_by_one(column: Callable[[Array], tuple[Array, Array]], n_outcomes: int, v: Array) -> Array:
+    """The sum of prob * v[next_state], where `column(k)` is outcome k of every row.
+
+    Finding the successor, gathering and adding are then one fused pass, several times faster than blocks.
+    """
+
+    @jax.checkpoint
+    def term(k: Array) -> Array:
+        next_state, prob = column(k)
+        return prob * take(v, next_state)
+
+    order = jnp.arange(n_outcomes, dtype=jnp.int32)
+    like = jax.eval_shape(term, order[0])
+    return lax.scan(lambda total, k: (total + term(k), None), jnp.zeros(like.shape, like.dtype), order)[0]
+
+
 def _lost(a: Array, b: Array) -> Array:
     return finite(two_sum(lax.stop_gradient(a), lax.stop_gradient(b))[1])
 

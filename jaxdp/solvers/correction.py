@@ -100,11 +100,12 @@ def correct(
     needed = jnp.maximum(needed_span(problem, limits, backup) / scale, 16 * u)
 
     def some_sweeps(inner: _Inner) -> _Inner:
-        new = lax.fori_loop(0, stride, step, inner.correction)
+        length = jnp.where(inner.sweeps > 0, 2 * stride, stride) if short else stride
+        new = lax.fori_loop(0, length, step, inner.correction)
         if not short:  # The rounding of a long sum grows with any constant that the correction picks up.
             new -= jnp.where(problem.closed, new.mean(), 0)
         # The change over the last sweep is at most the mean over the stride.
-        change, count = span_of(new - inner.correction) / stride, inner.sweeps + stride
+        change, count = span_of(new - inner.correction) / jnp.asarray(length, new.dtype), inner.sweeps + length
         done = (change <= needed) | ((change <= jnp.sqrt(changing) / 4) & (count >= fewest)) | (count >= limit)
         stalled = (change > 0.999 * inner.change) & (change < 256 * u * count)
         return _Inner(new, change, count, done | stalled | ~(change < jnp.inf))

@@ -51,6 +51,8 @@ def _explain(status: Status, solution: Solution, mdp: Model, tol: object) -> str
             f"solve each closed class apart, or use solve with a discount near 1. If not, rounding is the "
             f"cause. {advice}"
         )
-    if not np.isfinite(solution.value).all():
+    if not np.isfinite(solution.error_bound) and not np.isfinite(solution.value).all():
         return f"the values overflow {solution.value.dtype}. Scale the rewards down."
+    if len(solution.value.shape) > 1:
+        return f"rounding in {solution.value.dtype} adds up over so long a horizon: {state}. {advice}"
     return f"{state}, and rounding in {solution.value.dtype} keeps it from falling. {advice} {_LAST_ITERATE}"

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxdp.models import checks, inputs
 from jaxdp.models.base import Model
 from jaxdp.models.inputs import Discount
-from jaxdp.models.prepared import prepare
+from jaxdp.models.prepared import Prepared, prepare
 from jaxdp.numerics.arrays import extremes, is_traced, largest, roundoff, two_sum
 from jaxdp.numerics.autodiff import finite, overwrite
 from jaxdp.numerics.memory import require_memory
@@ -43,7 +43,8 @@ def backward_induction(
 
     Returns:
         A `Solution` with `value[T + 1, S]`, `advantage[T, S, A]` and `policy[T, S]`. If soft, `policy` and
-        `log_policy` are `[T, S, A]`. The bound is on the rounding of all the values.
+        `log_policy` are `[T, S, A]`. The bound is on the rounding of all the values. In float32, some tens of
+        thousands of undiscounted steps can lose so much that the status is `PRECISION`.
 
     Example:
         >>> jaxdp.backward_induction(jaxdp.problems.forest(), 0.9, horizon=2).policy
@@ -70,6 +71,11 @@ def backward_induction(
             raise ValueError(f"rewards[{step}, {state}] holds NaN or +inf, or leaves the state no available action.")
     raise_if_failed(solution, mdp)
     return solution
+
+
+def _noise(prepared: Prepared, horizon: int) -> Array | float:
+    """What rewards that cancel within an action can add up to."""
+    return 0.0 if prepared.reward_error is None else horizon * lax.stop_gradient(prepared.reward_error).max()
 
 
 @compiled("horizon")
@@ -111,7 +117,8 @@ def _induct(
         q = overwrite(R, bad[:, None], 0.0) + gamma * prepared.mean(centred)
         policy = rule.policy(q)
         value = rule.earned(q, policy)
-        rounding = backup_rounding(*lax.stop_gradient((prepared, rule, centred, q, value)))
+        sizes = map(largest, lax.stop_gradient((centred, value)))
+        rounding = backup_rounding(*lax.stop_gradient((prepared, rule, q, value)), *sizes)
         shift = centre(value, gamma * offset)
         # The offset is a long sum, so it is compensated, and discounted by way of 1 - gamma.
         added = shift - leak * offset + gamma * offset_low
@@ -131,9 +138,11 @@ def _induct(
     bad = jnp.concatenate([bad, ~jnp.isfinite(final)[None]])
     valid &= allowed & prepared.valid() & ~bad.any()
     bound = bounds.max(initial=0) + 4 * u * largest(lax.stop_gradient(value))
-    ok = valid & jnp.isfinite(bound)
+    # The bound takes every sum at its worst, which would refuse healthy solves. This is the likely error.
+    likely = bound / (2 * prepared.model._product_terms + 8)
+    ok = valid & jnp.isfinite(bound) & (likely <= 4e-3 * largest(lax.stop_gradient(value)) + _noise(prepared, horizon))
     status = jnp.where(ok, Status.CONVERGED, jnp.where(valid, Status.PRECISION, Status.INVALID)).astype(jnp.int32)
-    bound = jnp.where(ok, bound, jnp.inf)
+    bound = jnp.where(valid, jnp.fmin(bound, jnp.inf), jnp.inf)
     solution = Solution(value, policy, advantage, bound, jnp.int32(horizon), status, log_policy=log_policy)
     first_bad = jnp.argmax(bad.any(1))
     faults = jnp.where(bad.any(), jnp.stack([first_bad, jnp.argmax(bad[first_bad])]), -1)

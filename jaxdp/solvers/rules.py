@@ -48,7 +48,7 @@ class Best(NamedTuple):
         return pick(q, policy)
 
     def rounding(self, q: Array, value: Array) -> Array:
-        return jnp.zeros_like(value)
+        return jnp.zeros((), value.dtype)
 
     def improve(self, advantage: Array, noise: Array, policy: Policy) -> tuple[Policy, Array]:
         best = _first_best(advantage - noise)
@@ -90,7 +90,7 @@ class Given(NamedTuple):
 
     def rounding(self, q: Array, value: Array) -> Array:
         if not is_float(self.given):
-            return jnp.zeros_like(value)
+            return jnp.zeros((), value.dtype)
         terms = (self.given > 0).sum(1).astype(q.dtype)
         size = self.value(jnp.where(q == -jnp.inf, 0, jnp.abs(q)))
         return roundoff(q.dtype) * ((terms + 1) * size + terms * jnp.abs(value))

@@ -40,22 +40,22 @@ def centre(x: Array, closed: Array) -> Array:
     return x - jnp.where(closed, low / 2 + high / 2, 0)
 
 
-def backup_rounding(prepared: Prepared, rule: Rule, centred: Array, q: Array, value: Array) -> Array:
-    """A bound on the rounding in one backup from `centred`, through `q`, to `value`."""
-    u = roundoff(q.dtype)
-    rounding = rule.rounding(q, value) + 3 * u * jnp.abs(value)
+def backup_rounding(prepared: Prepared, rule: Rule, q: Array, value: Array, before: Array, after: Array) -> Array:
+    """A bound on the rounding in one backup, through `q` to `value`, given the values' sizes before and after."""
+    rounding = rule.rounding(q, value)
     if prepared.reward_error is not None:
         rounding += rule.value(q + 2 * prepared.reward_error) - value
     # Both the product and the row's sum are rounded.
-    return largest(rounding) + (2 * prepared.model._product_terms + 5) * u * largest(centred)
+    return largest(rounding) + roundoff(q.dtype) * ((2 * prepared.model._product_terms + 5) * before + 3 * after)
 
 
 def assess(problem: Problem, centred: Array, q: Array) -> Backup:
     value = problem.rule.value(q)
-    residual = value - centred
-    low, high = extremes(residual)
-    rounding = backup_rounding(problem.prepared, problem.rule, centred, q, value)
-    return Backup(centred, q, value, low / 2 + high / 2, high - low, largest(centred) + largest(value), rounding)
+    low, high = extremes(value - centred)
+    before = largest(centred)
+    after = before + jnp.maximum(high, -low)
+    rounding = backup_rounding(problem.prepared, problem.rule, q, value, before, after)
+    return Backup(centred, q, value, low / 2 + high / 2, high - low, before + after, rounding)
 
 
 def _gain(problem: Problem, backup: Backup) -> Array:
@@ -63,9 +63,9 @@ def _gain(problem: Problem, backup: Backup) -> Array:
 
 
 def answer_and_bound(problem: Problem, backup: Backup) -> tuple[Array, Array]:
-    answer = problem.answer(backup.value, _gain(problem, backup))
-    bound = problem.horizon * (problem.gamma * backup.span / 2 + backup.rounding)
-    return answer, jnp.where(problem.episodic, jnp.inf, bound + 4 * roundoff(answer.dtype) * largest(answer))
+    gain, u = _gain(problem, backup), roundoff(backup.size.dtype)
+    bound = problem.horizon * (problem.gamma * backup.span / 2 + backup.rounding + 4 * u * jnp.abs(gain))
+    return problem.answer(backup.value, gain), jnp.where(problem.episodic, jnp.inf, bound + u * backup.size)
 
 
 def noise_span(backup: Backup) -> Array:
