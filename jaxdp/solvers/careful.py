@@ -37,8 +37,10 @@ def _estimate(problem: Problem, result: Round) -> Estimate:
     unbounded = result.unbounded
     if isinstance(problem.rule, Soft):
         # Only the extra discount of the steps is holding such values back.
-        noise = 64 * result.found.noise.min(1).max() + roundoff(values.high.dtype) * largest(values.high) / 64
-        unbounded |= problem.episodic & ~result.cut_short & (result.residual.max() > noise)
+        found, u = result.found, roundoff(values.high.dtype)
+        noise = policy_mean(found.noise, result.policy) + problem.rule.rounding(found.advantage, result.residual)
+        climbing = result.residual.max() > 4 * noise.max() + u * largest(values.high) / 64
+        unbounded |= problem.episodic & ~result.cut_short & climbing
     advantage = result.found.advantage[:, :A] - result.residual[:, None]
     bound = simple_bound(problem, values, result.envelope)
     return Estimate(values.high, values.gain, advantage, result.policy, bound, result.log, result.cut_short, unbounded)
