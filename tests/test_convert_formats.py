@@ -1,18 +1,16 @@
-"""The converters from arrays and rows, against hand-built tables, QuantEcon and pymdptoolbox."""
+"""The converters from arrays, against hand-built tables, QuantEcon and pymdptoolbox."""
 
 import copy
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
-import mdptoolbox.mdp
 import numpy as np
-import pandas as pd
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
-from quantecon.markov import DiscreteDP
 
 import jaxdp
 
@@ -32,6 +30,20 @@ def objects(items):
     for i, item in enumerate(items):
         array[i] = item
     return array
+
+
+def toolbox():
+    return pytest.importorskip("mdptoolbox.mdp")
+
+
+def DiscreteDP(*arguments):
+    return pytest.importorskip("quantecon.markov").DiscreteDP(*arguments)
+
+
+def repeated(data, form="coo"):
+    """A matrix [2, 2] whose four entries are at (0, 1), (0, 0), (0, 1) and (1, 1)."""
+    matrix = sp.csr_array((data, [1, 0, 1, 1], [0, 3, 4]), shape=(2, 2))
+    return matrix.tocoo() if form == "coo" else matrix.asformat(form)
 
 
 def test_import_loads_no_optional_library():
@@ -114,7 +126,7 @@ class TestToolbox:
     R = np.random.default_rng(2).normal(size=(A, S, S))
 
     def assert_agrees(self, mdp, P, R):
-        theirs = mdptoolbox.mdp.MDP(P, R, 0.9, 0.01, 10)
+        theirs = toolbox().MDP(P, R, 0.9, 0.01, 10)
         assert_allclose(jaxdp.to_dense(mdp).P, np.stack(theirs.P, 1))
         assert_allclose(mdp.R, np.stack(theirs.R, 1))
 
@@ -137,7 +149,7 @@ class TestToolbox:
         self.assert_agrees(jaxdp.from_toolbox(P, R), P, R)
 
     def test_solution(self):
-        theirs = mdptoolbox.mdp.PolicyIteration(self.P, self.R[0], 0.9)
+        theirs = toolbox().PolicyIteration(self.P, self.R[0], 0.9)
         theirs.run()
         ours = jaxdp.solve(jaxdp.from_toolbox(self.P, self.R[0]), 0.9)
         assert_allclose(ours.value, theirs.V, atol=1e-10)
@@ -148,6 +160,47 @@ class TestToolbox:
         P = MATRIX_FORMS[moves](self.P)
         gradient = jax.jit(jax.grad(lambda r: jaxdp.from_toolbox(P, r).R[1].sum()))(np.zeros(S))
         assert_array_equal(gradient, [0, A, 0, 0])
+
+    # pymdptoolbox itself cannot take rewards by state when S equals A.
+    @pytest.mark.parametrize(("n_actions", "axes"), [(2, 1), (2, 2), (2, 3), (S, 2), (S, 3)])
+    def test_a_solvers_own_arrays(self, n_actions, axes):
+        P = self.P[:n_actions]
+        R = [self.R[0, 0], self.R[0, :, :n_actions], self.R[:n_actions]][axes - 1]
+        theirs = toolbox().PolicyIteration(P, R, 0.9)
+        theirs.run()
+        for moves in (theirs.P, [sp.csr_array(x) for x in theirs.P]):
+            mdp = jaxdp.from_toolbox(moves, theirs.R)
+            # Their values are the fixed point of this model's backup, and it has only one.
+            assert_allclose((np.asarray(mdp.R) + 0.9 * (P @ theirs.V).T).max(1), theirs.V, atol=1e-10)
+
+    def test_only_a_tuple_of_arrays_is_by_action(self):
+        R = self.R[0]
+        for form in (list(R), objects(R), tuple(map(tuple, R))):
+            assert_array_equal(jaxdp.from_toolbox(self.P, form).R, R)
+        assert_array_equal(jax.jit(lambda R: jaxdp.from_toolbox(self.P, R).R)(tuple(R)), R.T)
+        assert_array_equal(jaxdp.from_toolbox(self.P[:2], tuple(R[:, :2])).R, R[:, :2])
+
+    @pytest.mark.parametrize("moves", ["array", "sparse list"])
+    def test_a_reward_by_state_in_a_terminal_state(self, moves):
+        P, ends, R = MATRIX_FORMS[moves](self.P), np.arange(S) == 3, np.array([1.0, 0, 0, 5])
+        for form in (R, list(R), (R,) * A):
+            with pytest.raises(ValueError, match=r"R\[3\] is 5, but state 3 is terminal.*on the way in"):
+                jaxdp.from_toolbox(P, form, terminal=ends)
+        by_pair = jaxdp.from_toolbox(P, np.tile(R, (A, 1)).T, terminal=ends)
+        assert_array_equal(jaxdp.bellman_optimality(by_pair, np.zeros(S), 0.9), [1, 0, 0, 0])
+        backup = jax.jit(lambda R, e: jaxdp.bellman_optimality(jaxdp.from_toolbox(P, R, terminal=e), np.zeros(S), 0.9))
+        assert np.isnan(backup(R, ends)[:3]).all()
+        assert_array_equal(backup(R * ~ends, ends), [1, 0, 0, 0])
+
+    def test_repeated_successors(self):
+        P, R = repeated([0.25, 0.5, 0.25, 1]), repeated([4.0, -1, 8, -1])
+        assert_allclose(jaxdp.from_toolbox([P], [R]).R, [[2.5], [-1]])
+        with pytest.raises(ValueError, match=r"R\[0\] lists the entry \(0, 1\) more than once"):
+            jaxdp.from_toolbox([P.toarray()], [R])
+
+    def test_a_huge_sparse_reward_of_the_wrong_shape_is_not_made_dense(self):
+        with pytest.raises(ValueError, match="R must have shape"):
+            jaxdp.from_toolbox(self.P, sp.coo_array((10**6, 10**6)))
 
     def test_keeps_float32(self):
         assert jaxdp.from_toolbox(self.P.astype(np.float32), [0.5] * S).dtype == np.float32
@@ -175,7 +228,7 @@ class TestScipy:
     @pytest.mark.parametrize("form", [sp.csr_matrix, sp.csc_array, sp.coo_array, sp.lil_matrix, sp.dok_array])
     def test_every_form(self, form):
         mean = (self.P * self.R).sum(1)
-        for R in (mean, mean.reshape(S, A), self.R, form(self.R)):
+        for R in (mean, mean.reshape(S, A), self.R, form(self.R), form(mean[:, None]), form(mean[None])):
             mdp = jaxdp.from_scipy(form(self.P), R)
             assert_allclose(jaxdp.to_dense(mdp).P, self.P.reshape(S, A, S))
             assert_allclose(mdp.R, mean.reshape(S, A))
@@ -183,10 +236,22 @@ class TestScipy:
     def test_repeats_add_up_and_the_input_is_untouched(self):
         P = sp.csr_matrix(([0.25, 0.5, 0.25, 0.0, 1.0], [1, 0, 1, 0, 1], [0, 3, 5]), shape=(2, 2))
         before = copy.deepcopy(P)
-        mdp = jaxdp.from_scipy(P, P, start=1)
-        assert_allclose(mdp.R, [[0.5], [1]])
+        assert_allclose(jaxdp.from_scipy(P, P.toarray()).R, [[0.5], [1]])
+        assert_allclose(jaxdp.from_scipy(P, P, start=1).R, [[0.375], [1]])
         for name in ("data", "indices", "indptr"):
             assert_array_equal(getattr(P, name), getattr(before, name))
+
+    @pytest.mark.parametrize("form", ["coo", "csr", "csc"])
+    def test_rewards_of_a_repeated_successor_do_not_add_up(self, form):
+        P = repeated([0.125, 0.5, 0.375, 1], form)
+        assert_allclose(jaxdp.from_scipy(P, repeated([-1.0] * 4, form)).R, [[-1], [-1]])
+        assert_allclose(jaxdp.from_scipy(P, repeated([8.0, 2, 0, 3], form)).R, [[2], [3]])
+
+    def test_repeated_rewards_that_match_no_outcomes_are_refused(self):
+        P = sp.csr_array([[0.5, 0.5], [0, 1]])
+        for R in (repeated([-1.0] * 4), sp.coo_array(([-1, -1], ([0, 0], [0, 0])), shape=(2, 1))):
+            with pytest.raises(ValueError, match=r"more than once.*sum_duplicates"):
+                jaxdp.from_scipy(P, R)
 
     def test_errors(self):
         with pytest.raises(TypeError, match=r"jaxdp\.MDP"):
@@ -234,57 +299,45 @@ class TestQuantEcon:
         assert isinstance(mdp, jaxdp.SparseMDP)
         assert np.argwhere(mdp.mask).tolist() == [[0, 0], [1, 9]]
 
+    def test_repeated_successors_add_up_and_repeated_pairs_are_refused(self):
+        ddp = DiscreteDP([-1.0, 2], repeated([0.25, 0.5, 0.25, 1], "csr"), 0.9, [0, 1], [0, 0])
+        assert_allclose(jaxdp.action_values(jaxdp.from_quantecon(ddp), np.array([0, 4.0]), 1.0), [[1], [6]])
+        ddp.s_indices = np.array([1, 1])
+        with pytest.raises(ValueError, match="State 1, action 0 is listed more than once"):
+            jaxdp.from_quantecon(ddp)
+
     def test_refuses_other_objects(self):
         with pytest.raises(TypeError, match="DiscreteDP"):
             jaxdp.from_quantecon((self.R, self.Q))
 
 
-class TestTransitions:
-    rows = (
-        ("in", "stay", "in", 0.25, 0),
-        ("in", "stay", "in", 0.25, 3),
-        ("in", "stay", ("out", 1), 0.5, 0),
-        ("door", None, "in", 1, -1),
-    )
+def masked(x):
+    """The same numbers, with the first hidden."""
+    return np.ma.array(x, mask=np.arange(np.size(x)).reshape(np.shape(x)) == 0)
 
-    @pytest.mark.parametrize("form", [list, iter, lambda x: pd.DataFrame(x, dtype=object).itertuples(False)])
-    def test_labels_mask_and_terminal(self, form):
-        mdp, states, actions = jaxdp.from_transitions(form(self.rows), start={"in": 0.25, "door": 0.75})
-        assert (states, actions) == (["in", ("out", 1), "door"], ["stay", None])
-        assert_array_equal(mdp.terminal, [False, True, False])
-        assert_array_equal(mdp.start, [0.25, 0, 0.75])
-        q = jaxdp.action_values(mdp, np.array([10.0, 0, 0]), 1.0)
-        assert_allclose(q, [[5.75, -np.inf], [0, 0], [-np.inf, 9]])
 
-    def test_numbers_are_sorted(self):
-        mdp, states, actions = jaxdp.from_transitions([(2, 1, 0, 1, 5), (0, 0, 1, 1, 7)], start=2)
-        assert (states, actions) == ([0, 1, 2], [0, 1])
-        assert (mdp.R[2, 1], mdp.start[2]) == (5, 1)
+EYE, SPARSE_EYE, PAIRS = np.eye(2), sp.csr_array(np.eye(2)), {"s_indices": [0, 1], "a_indices": [0, 0]}
 
-    @pytest.mark.parametrize(
-        ("rows", "message"),
-        [
-            ([], "empty"),
-            ([("a", "go", "b", 0.7, 0)], "state 'a', action 'go' sum to 0.7"),
-            ([("a", "go", "b", 1, -np.inf)], "State 'a' has no available action"),
-            ([("a", "go", "b", -1, 0)], "'go'.*probability -1"),
-            ([("a", "go", "b", 1, np.nan)], "'go'.*reward nan"),
-            ([("a", "go", np.nan, 1, 0)], "missing next_state"),
-            ([(("a", np.nan), "go", "b", 1, 0)], "missing state"),
-            ([("a", pd.NA, "b", 1, 0)], "missing action"),
-            ([(["a"], "go", "b", 1, 0)], "not hashable"),
-            ([("a", "go", "b", "1", "0")], "string '1' as its prob"),
-            ([("a", "go", "b", 1, None)], "two numbers"),
-            ([{"state": "a"}], "is a dict"),
-            (list(pd.DataFrame(rows).itertuples()), r"6 fields.*index=False"),
-        ],
-    )
-    def test_errors(self, rows, message):
-        with pytest.raises(ValueError, match=message):
-            jaxdp.from_transitions(rows)
 
-    def test_dataframe_and_unknown_start(self):
-        with pytest.raises(TypeError, match="itertuples"):
-            jaxdp.from_transitions(pd.DataFrame(self.rows))
-        with pytest.raises(ValueError, match="'attic'"):
-            jaxdp.from_transitions(self.rows, start="attic")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda: jaxdp.from_toolbox(masked([EYE]), [0, 1]),
+        lambda: jaxdp.from_toolbox([masked(EYE), SPARSE_EYE], [0, 1]),
+        lambda: jaxdp.from_toolbox([EYE], masked([0, 1])),
+        lambda: jaxdp.from_toolbox([EYE], (masked([0, 1]),)),
+        lambda: jaxdp.from_toolbox([SPARSE_EYE], [masked(EYE)]),
+        lambda: jaxdp.from_toolbox([EYE], [0, 0], terminal=masked([True, False])),
+        lambda: jaxdp.from_scipy(SPARSE_EYE, masked([0, 1])),
+        lambda: jaxdp.from_scipy(SPARSE_EYE, masked(EYE)),
+        lambda: jaxdp.from_dynamics(masked(np.ones((1, 1, 1, 1))), [0]),
+        lambda: jaxdp.from_dynamics(np.ones((1, 1, 1, 1)), masked([0])),
+        lambda: jaxdp.from_quantecon(SimpleNamespace(R=masked([0, 1]), Q=EYE, **PAIRS)),
+        lambda: jaxdp.from_quantecon(SimpleNamespace(R=np.zeros(2), Q=masked(EYE), **PAIRS)),
+        lambda: jaxdp.from_gymnasium(SimpleNamespace(P=[[[(1, 0, 0, True)]]], initial_state_distrib=masked([1]))),
+        lambda: jaxdp.problems.grid("S.", wind=masked([0, 1])),
+    ],
+)
+def test_masked_entries_are_refused(convert):
+    with pytest.raises(ValueError, match="masked"):
+        convert()

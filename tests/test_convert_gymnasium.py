@@ -1,15 +1,17 @@
 """Models from Gymnasium, against reference values and against play in the real environments."""
 
+import copy
 import functools
 from types import SimpleNamespace
 
-import gymnasium as gym
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdp
+
+gym = pytest.importorskip("gymnasium")
 
 # The optimal value at discounts of 1 and 0.99, averaged over `initial_state_distrib`, and computed
 # independently in float64 from the tables of Gymnasium 1.4.
@@ -109,6 +111,30 @@ def test_harmless_wrappers_are_accepted():
         name = "lake"
 
     assert jaxdp.from_gymnasium(Named(gym.wrappers.RecordEpisodeStatistics(gym.make("FrozenLake-v1"))))
+
+
+@pytest.mark.parametrize("name", ["P", "initial_state_distrib"])
+def test_a_wrapper_with_its_own_table_or_start(name):
+    inner = gym.Wrapper(gym.make("FrozenLake-v1"))
+    env, own = gym.wrappers.TimeLimit(inner, 10), copy.deepcopy(getattr(inner.unwrapped, name))
+    setattr(inner, name, own)
+    assert jaxdp.from_gymnasium(env).start[0] == 1
+    if name == "P":
+        own[0][0] = [(1.0, 0, 7.0, False)]
+    else:
+        own[:2] = 0, 1
+    with pytest.raises(ValueError, match=f"Wrapper has its own `{name}`"):
+        jaxdp.from_gymnasium(env)
+    setattr(env.unwrapped, name, own)
+    mdp = jaxdp.from_gymnasium(env.unwrapped)
+    assert (mdp.R[0, 0], mdp.start[1]) == ((7, 0) if name == "P" else (0, 1))
+
+
+def test_a_step_patched_onto_a_wrapper_is_refused():
+    env = gym.make("FrozenLake-v1")
+    env.step = lambda action: (0, 1.0, True, False, {})
+    with pytest.raises(ValueError, match="may change"):
+        jaxdp.from_gymnasium(env)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from jaxdp.convert.merging import merge
 from jaxdp.models import inputs
 from jaxdp.models.dense import MDP
 from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced
+from jaxdp.numerics.memory import require_memory
 
 
 def from_dynamics(
@@ -46,6 +47,9 @@ def from_dynamics(
             )
         S, N, _, A = table.shape
         inputs.require_shape("rewards", paid, (N,), "[N]")
+        # The measured peak: copies of p, and of the tables that it is merged into.
+        size = S * A * S * (7 * N + 4) * dtype.itemsize
+        require_memory(size, f"Converting p of shape {table.shape}", "List its nonzeros for jaxdp.from_transitions.")
         rows = inputs.probabilities(table.transpose(2, 3, 0, 1).reshape(S, A, S * N), dtype)
         P, R = _tables(rows.reshape(S, A, S, N), inputs.cast(paid, dtype))
         if not is_traced(table, P):

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxdp.convert.matrices import require_pairs
+from jaxdp.models import inputs
 from jaxdp.models.ragged import RaggedMDP, from_entries
 from jaxdp.models.sparse import SparseMDP
 
@@ -33,7 +35,7 @@ def from_gymnasium(env: Any) -> SparseMDP | RaggedMDP:
 
     Raises:
         ValueError: If there is no table, or `env.step` may not follow it: Taxi with `fickle_passenger`, or a
-            wrapper that can change observations, actions or rewards.
+            wrapper that can change observations, actions or rewards, or has a table or a start of its own.
 
     Example:
         >>> import gymnasium
@@ -54,6 +56,7 @@ def from_gymnasium(env: Any) -> SparseMDP | RaggedMDP:
         raise ValueError("env.unwrapped.P lists no transitions. If `reset` builds it, call that first.")
     state, action, next_state, prob, reward = map(np.array, zip(*rows, strict=True))
     A = max(int(action.max()) + 1, int(getattr(getattr(core, "action_space", None), "n", 0)))
+    require_pairs(S + 1, A, "Number the actions from 0.")
     listed = np.zeros((S + 1, A), bool)
     listed[state, action] = True
     terminal = ~listed.any(1)
@@ -66,7 +69,7 @@ def from_gymnasium(env: Any) -> SparseMDP | RaggedMDP:
         reward,
         mask=None if listed[~terminal].all() else listed,
         terminal=terminal,
-        start=None if start is None else np.append(start, 0),
+        start=None if start is None else np.append(inputs.as_array("initial_state_distrib", start), 0),
     )
 
 
@@ -93,14 +96,32 @@ def _unwrap(env: Any) -> Any:
             "Make it with fickle_passenger=False."
         )
     while env is not core and hasattr(env, "env"):
-        for cls in type(env).__mro__:
-            if cls.__name__ not in _TRANSPARENT and vars(cls).keys() & {"step", "reset"}:
-                raise ValueError(
-                    f"The wrapper {type(env).__name__} may change observations, actions or rewards, which "
-                    "the table leaves out. For the model without its wrappers, pass env.unwrapped."
-                )
+        _require_transparent(env, core)
         env = env.env
     return core
+
+
+def _require_transparent(wrapper: Any, core: Any) -> None:
+    for name in ("P", "initial_state_distrib", "isd"):
+        if hasattr(wrapper, name) and not _same(getattr(wrapper, name), getattr(core, name, None)):
+            raise ValueError(
+                f"The wrapper {type(wrapper).__name__} has its own `{name}`, which differs from env.unwrapped.{name}. "
+                f"For the model with it, set env.unwrapped.{name} to it. Then, or for the model without it, pass "
+                "env.unwrapped."
+            )
+    owners = [wrapper, *(cls for cls in type(wrapper).__mro__ if cls.__name__ not in _TRANSPARENT)]
+    if any(vars(owner).keys() & {"step", "reset"} for owner in owners):
+        raise ValueError(
+            f"The wrapper {type(wrapper).__name__} may change observations, actions or rewards, which "
+            "the table leaves out. For the model without its wrappers, pass env.unwrapped."
+        )
+
+
+def _same(x: Any, y: Any) -> bool:
+    try:
+        return x is y or bool(np.all(x == y))
+    except ValueError:  # They hold arrays, or differ in shape.
+        return False
 
 
 def _outcome(s: int, a: Any, outcome: Any, S: int) -> tuple[int, int, int, float, float]:

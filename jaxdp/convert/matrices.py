@@ -9,6 +9,7 @@ from jaxdp.models import inputs
 from jaxdp.models.ragged import RaggedMDP, from_entries
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.numerics.arrays import is_traced
+from jaxdp.numerics.memory import require_indexable, require_memory
 
 
 def from_scipy(
@@ -24,7 +25,8 @@ def from_scipy(
     Args:
         P: A sparse matrix or array `[S * A, S]` in any format. Row `s * A + a` is the distribution of the
             next state.
-        R: `[S, A]` or `[S * A]`, which may be traced, or a matrix of P's shape with each transition's reward.
+        R: `[S, A]`, `[S * A]` or `[S * A, 1]`, which may be traced, or a matrix of P's shape with each
+            transition's reward. If it lists an entry twice, `P` must too, and they are then two outcomes.
         mask: As for `MDP`.
         terminal: As for `MDP`.
         start: As for `MDP`.
@@ -49,12 +51,13 @@ def from_scipy(
             "and leave those of unavailable actions empty and False in `mask`."
         )
     S, A = P.shape[1], P.shape[0] // P.shape[1]
-    pair, next_state, prob = nonzeros("P", P)
+    require_pairs(S, A, "Use fewer states or actions.")
     reward = R if is_sparse(R) else inputs.as_array("R", R)
-    if reward.shape in ((S, A), (S * A,)):
+    if reward.shape in ((S, A), (S * A,), (S * A, 1), (1, S * A)):
+        pair, next_state, prob = nonzeros("P", P)
         reward = dense("R", reward).reshape(S, A)
     elif reward.shape == P.shape:
-        reward = entries_at("R", reward, pair, next_state)
+        pair, next_state, prob, reward = outcomes("P", P, "R", reward)
     else:
         raise ValueError(
             f"R must have shape [S, A] = {(S, A)}, [S * A] = {(S * A,)} or [S * A, S] = {P.shape}, but has "
@@ -64,13 +67,23 @@ def from_scipy(
     return from_entries((S, A), pair, next_state, prob, reward, mask=mask, terminal=terminal, start=start)
 
 
+def require_pairs(n_states: int, n_actions: int, remedy: str) -> None:
+    """Refuses a sparse model that has too many pairs to build, however few are listed."""
+    require_indexable(n_states, n_actions)
+    # The measured peak of laying out and checking rows that are all but empty: indices, and seven floats.
+    size = int(n_states) * int(n_actions) * (60 + 7 * inputs.float_dtype().itemsize)
+    require_memory(size, f"A model of {n_states:,} states and {n_actions:,} actions", remedy)
+
+
 def is_sparse(x: Any) -> bool:
     """Whether this is a SciPy sparse matrix or array."""
     return hasattr(x, "tocsr")
 
 
 def dense(name: str, x: Any) -> Any:
-    """A NumPy or JAX array of real numbers, from a sparse matrix too."""
+    """A NumPy or JAX array of rewards, from a sparse matrix too."""
+    if _has_repeats(x):
+        raise _repeated(name, x)
     return inputs.as_array(name, x.toarray() if is_sparse(x) else x)
 
 
@@ -86,12 +99,47 @@ def nonzeros(name: str, matrix: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray
     return entries.row[keep].astype(np.int64), entries.col[keep], entries.data[keep]
 
 
-def entries_at(name: str, matrix: Any, row: np.ndarray, column: np.ndarray) -> np.ndarray:
-    """`matrix[row, column]` as a vector, for a sparse or dense matrix."""
-    if not len(row):  # SciPy answers an empty index with a sparse matrix.
-        return np.zeros(0, matrix.dtype)
-    matrix = matrix.tocsr() if is_sparse(matrix) else _on_host(name, matrix)
-    return inputs.as_array(name, matrix[row, column]).ravel()
+def outcomes(name: str, P: Any, reward_name: str, R: Any) -> tuple[np.ndarray, ...]:
+    """The row, column, probability and reward of each transition, from two matrices of one shape."""
+    if not _has_repeats(R):
+        row, column, prob = nonzeros(name, P)
+        if not len(row):  # SciPy answers an empty index with a sparse matrix.
+            return row, column, prob, np.zeros(0, R.dtype)
+        R = R.tocsr() if is_sparse(R) else _on_host(reward_name, R)
+        return row, column, prob, inputs.as_array(reward_name, R[row, column]).ravel()
+    # Probabilities of one successor add up, but rewards do not: each belongs to the entry of P in its place.
+    if is_sparse(P):
+        (row, column, prob), (*places, reward) = _stored(name, P), _stored(reward_name, R)
+        if np.array_equal((row, column), places):
+            return row, column, prob, reward
+    raise _repeated(reward_name, R)
+
+
+def _stored(name: str, matrix: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Every stored entry, by row and column. Those in one place keep their order."""
+    entries = matrix.tocoo()
+    row, column = entries.row, entries.col
+    order = np.lexsort((column, row))
+    return row[order].astype(np.int64), column[order], inputs.as_array(name, entries.data)[order]
+
+
+def _has_repeats(x: Any) -> bool:
+    """Whether this is a sparse matrix that stores two entries in one place."""
+    if not is_sparse(x) or x.format not in ("coo", "csr", "csc", "bsr"):
+        return False
+    summed = x.tocsr(copy=True)
+    summed.sum_duplicates()
+    return summed.nnz < x.nnz
+
+
+def _repeated(name: str, rewards: Any) -> ValueError:
+    row, column, _ = _stored(name, rewards)
+    at = np.argmax((row[1:] == row[:-1]) & (column[1:] == column[:-1]))
+    return ValueError(
+        f"{name} lists the entry ({row[at]}, {column[at]}) more than once, and SciPy would add those rewards up. "
+        f"If that is meant, call {name}.sum_duplicates() first. If each is the reward of one outcome, give a "
+        "sparse P and R the same entries, repeats included."
+    )
 
 
 def _on_host(name: str, x: Any) -> np.ndarray:

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxdp.convert.matrices import is_sparse, nonzeros
+from jaxdp.convert.matrices import is_sparse, nonzeros, require_pairs
+from jaxdp.models import inputs
 from jaxdp.models.base import Model
 from jaxdp.models.dense import MDP
 from jaxdp.models.ragged import from_entries
-from jaxdp.numerics.memory import require_indexable, require_memory
+from jaxdp.numerics.memory import require_memory
 
 # Dense rows go into a full table unless the pairs that are not listed would multiply its size by more.
 _PADDING = 4
@@ -38,18 +39,21 @@ def from_quantecon(ddp: Any) -> Model:
     if ddp.s_indices is None:
         return MDP(ddp.Q, ddp.R)
 
-    state, action = np.asarray(ddp.s_indices, np.int64), np.asarray(ddp.a_indices, np.int64)
-    S, A = ddp.Q.shape[1], int(action.max()) + 1
-    require_indexable(S, A)
-    require_memory(24 * S * A, f"A model of {S:,} states and {A:,} actions", "Number each state's actions from 0.")
-    mask, R = np.zeros((S, A), bool), np.zeros((S, A), ddp.R.dtype)
-    mask[state, action], R[state, action] = True, ddp.R
+    state, action = (np.asarray(inputs.as_array(x, getattr(ddp, x)), np.int64) for x in ("s_indices", "a_indices"))
+    Q, reward = ddp.Q if is_sparse(ddp.Q) else inputs.as_array("Q", ddp.Q), inputs.as_array("R", ddp.R)
+    S, A = Q.shape[1], int(action.max()) + 1
+    require_pairs(S, A, "Number each state's actions from 0.")
+    mask, R = np.zeros((S, A), bool), np.zeros((S, A), reward.dtype)
+    mask[state, action], R[state, action] = True, reward
     if mask.sum() < len(state):
         s, a = divmod(int(np.bincount(state * A + action).argmax()), A)
         raise ValueError(f"State {s}, action {a} is listed more than once. Give each pair one row.")
-    if is_sparse(ddp.Q) or _PADDING * len(state) < S * A:
-        row, next_state, prob = nonzeros("Q", ddp.Q)
+    if is_sparse(Q) or _PADDING * len(state) < S * A:
+        row, next_state, prob = nonzeros("Q", Q)
         return from_entries((S, A), (state * A + action)[row], next_state, prob, R, mask=mask)
-    P = np.zeros((S, A, S), ddp.Q.dtype)
-    P[state, action] = ddp.Q
+    # The table is held on the host, and twice more as it is cast and moved to the device.
+    size = S * A * S * (Q.dtype.itemsize + 2 * inputs.float_dtype(Q, reward).itemsize)
+    require_memory(size, f"A dense model of {S:,} states and {A:,} actions", "Give DiscreteDP a sparse Q.")
+    P = np.zeros((S, A, S), Q.dtype)
+    P[state, action] = Q
     return MDP(P, R, mask=mask)

@@ -6,12 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxdp.convert.matrices import dense, entries_at, is_sparse, nonzeros
+from jaxdp.convert.matrices import dense, is_sparse, nonzeros, outcomes, require_pairs
 from jaxdp.models import inputs
 from jaxdp.models.base import Model
 from jaxdp.models.dense import MDP
 from jaxdp.models.ragged import from_entries
 from jaxdp.numerics.arrays import is_traced
+from jaxdp.numerics.autodiff import overwrite
 
 
 def from_toolbox(
@@ -24,13 +25,14 @@ def from_toolbox(
 ) -> Model:
     """A model from the arrays that pymdptoolbox takes. With dense arrays it works under any transform.
 
-    The number of axes of `R` says what it means, so nothing is guessed when S equals A.
+    The form of `R` says what it means, so nothing is guessed when S equals A.
 
     Args:
         P: `[A, S, S]`, or a list, tuple or object array of A matrices `[S, S]`, dense or sparse.
         R: `[S]` by state, `[S, A]` by pair (dense or sparse), or by transition in any form that `P` can take.
+            A tuple of A arrays `[S]`, which is how a solver keeps its `.R`, has one for each action.
         mask: `[S, A]`, as for `MDP`.
-        terminal: As for `MDP`.
+        terminal: As for `MDP`. These states are worth 0, so a reward by state must be 0 in them.
         start: As for `MDP`.
 
     Returns:
@@ -51,7 +53,7 @@ def from_toolbox(
         )
     S, A = moves[0].shape[-1], len(moves)
     _require_square("P", moves, S, A)
-    paid = _matrices("R", R)
+    paid = [] if _is_by_action(R, S, A) else _matrices("R", R)
     if paid:
         _require_square("R", paid, S, A)
     # Lists of numbers take their type from the other argument.
@@ -59,20 +61,19 @@ def from_toolbox(
     keywords: dict[str, Any] = {"mask": mask, "terminal": terminal, "start": start}
 
     if not any(map(is_sparse, moves)):
-        reward = _stack("R", paid) if paid else _by_pair(R, S, A)
+        reward = _stack("R", paid) if paid else _by_pair(R, S, A, terminal)
         table = _stack("P", moves)
         # Half precision is left for the constructor, which allows for its rounding.
         return MDP(table if table.dtype.itemsize < 4 else table.astype(dtype), reward.astype(dtype), **keywords)
 
-    state, next_state, prob = zip(*(nonzeros(f"P[{a}]", x) for a, x in enumerate(moves)), strict=True)
-    if paid:
-        reward = np.concatenate([entries_at(f"R[{a}]", paid[a], state[a], next_state[a]) for a in range(A)])
-    else:
-        reward = _by_pair(R, S, A)
-    pair = np.concatenate([s * A + a for a, s in enumerate(state)])
-    return from_entries(
-        (S, A), pair, np.concatenate(next_state), np.concatenate(prob), reward.astype(dtype), **keywords
-    )
+    require_pairs(S, A, "Use fewer states or actions.")
+    entries = [
+        outcomes(f"P[{a}]", x, f"R[{a}]", paid[a]) if paid else nonzeros(f"P[{a}]", x) for a, x in enumerate(moves)
+    ]
+    _, next_state, prob, *by_transition = map(np.concatenate, zip(*entries, strict=True))
+    reward = by_transition[0] if paid else _by_pair(R, S, A, terminal)
+    pair = np.concatenate([state * A + a for a, (state, *_) in enumerate(entries)])
+    return from_entries((S, A), pair, next_state, prob, reward.astype(dtype), **keywords)
 
 
 def _is_sequence(x: Any) -> bool:
@@ -108,20 +109,49 @@ def _require_square(name: str, matrices: list[Any], S: int, A: int) -> None:
 
 
 def _stack(name: str, matrices: list[Any]) -> Any:
-    arrays = [dense(name, matrix) for matrix in matrices]
+    arrays = [dense(f"{name}[{a}]", matrix) for a, matrix in enumerate(matrices)]
     return (jnp if is_traced(arrays) else np).stack(arrays, axis=1)
 
 
-def _by_pair(R: Any, S: int, A: int) -> Any:
-    reward = _numbers("R", R)
-    if reward.shape == (S,):
-        if is_traced(reward):
-            return jnp.broadcast_to(reward[:, None], (S, A))
-        return np.broadcast_to(np.asarray(reward)[:, None], (S, A))
-    if reward.shape != (S, A):
+def _is_by_action(R: Any, S: int, A: int) -> bool:
+    """Whether `R` is a solver's `.R`. Its vectors are rows `[1, S]` if it was given NumPy matrices."""
+    return isinstance(R, tuple) and len(R) == A and all(getattr(x, "shape", None) in ((S,), (1, S)) for x in R)
+
+
+def _by_pair(R: Any, S: int, A: int, terminal: Any) -> Any:
+    if _is_by_action(R, S, A):
+        vectors = [dense(f"R[{a}]", x).reshape(S) for a, x in enumerate(R)]
+        # A solver that was given rewards by state keeps that one array for every action.
+        if A > 1 and all(x is R[0] for x in R):
+            return _by_state(vectors[0], A, terminal)
+        return _stack("R", vectors)
+    reward = R if is_sparse(R) else _numbers("R", R)
+    if reward.shape not in ((S,), (S, A)):
         remedy = " Pass R.T." if reward.shape == (A, S) else ""
         raise ValueError(
             f"R must have shape [S] = {(S,)}, [S, A] = {(S, A)} or [A, S, S] = {(A, S, S)}, but has shape "
             f"{reward.shape}.{remedy}"
         )
+    reward = dense("R", reward)
+    if reward.ndim == 1:
+        return _by_state(reward, A, terminal)
     return reward if is_traced(reward) else np.asarray(reward)
+
+
+def _by_state(reward: Any, A: int, terminal: Any) -> Any:
+    """The rewards `[S, A]`. One in a terminal state is meant as its payoff, which the model would ignore."""
+    ends = inputs.flags("terminal", terminal, reward.shape, "[S]")
+    if is_traced(reward, ends):
+        reward = jnp.asarray(reward, inputs.float_dtype(reward))
+        if ends is not None:
+            # NaN in the terminal states alone would be ignored too.
+            reward = overwrite(reward, (ends & (jnp.abs(reward) > 0)).any(), jnp.nan)
+        return jnp.broadcast_to(reward[:, None], (len(reward), A))
+    reward = np.asarray(reward)
+    for s in np.flatnonzero(ends is not None and np.asarray(ends) & (np.abs(reward) > 0))[:1]:
+        raise ValueError(
+            f"R[{s}] is {reward[s]:g}, but state {s} is terminal, so it is worth 0 and that would never be paid. To "
+            "give a payoff, pay it on the way in, with rewards [A, S, S], or let the state move to an added end "
+            "state, and make that the terminal one."
+        )
+    return np.broadcast_to(reward[:, None], (len(reward), A))
