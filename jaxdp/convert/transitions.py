@@ -1,35 +1,52 @@
 """Models from rows of labelled transitions."""
 
-import math
-import numbers
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxdp.convert import cells
+from jaxdp.convert.labels import Numbering, number_actions, number_states
+from jaxdp.convert.matrices import require_pairs
+from jaxdp.convert.rows import read
 from jaxdp.models.inputs import SUM_TOLERANCE
 from jaxdp.models.ragged import RaggedMDP, from_entries
 from jaxdp.models.sparse import SparseMDP
-from jaxdp.numerics.memory import require_indexable, require_memory
 
-_FIELDS = "(state, action, next_state, prob, reward)"
+# The slack lets in .3333 three times, whichever way its sum rounds.
+_TOLERANCE = SUM_TOLERANCE * (1 + 1e-9)
 
 
 def from_transitions(
-    rows: Iterable[Any], *, start: Hashable | Mapping[Any, float] | None = None
+    rows: Iterable[Any],
+    *,
+    columns: Mapping[str, Any] | None = None,
+    normalize: bool = False,
+    terminal: Iterable[Any] | None = None,
+    start: Hashable | Mapping[Any, float] | None = None,
 ) -> tuple[SparseMDP | RaggedMDP, list[Any], list[Any]]:
-    """A sparse model from `(state, action, next_state, prob, reward)` rows with any hashable labels.
+    """A sparse model from a table of `(state, action, next_state, prob, reward)` with any hashable labels.
 
     A pair that is not listed is unavailable, and a state that is only ever reached is terminal. Rows with the
-    same state, action and next state are separate outcomes, each with its own reward.
+    same state, action and next state are separate outcomes, each with its own reward. Labels that differ only as
+    a number and its text, by surrounding spaces or by float rounding are one label.
 
     Args:
-        rows: Any iterable of rows, such as `df.itertuples(index=False)`.
+        rows: A DataFrame, a record array, or any iterable of dicts, named tuples or plain tuples. Columns are
+            found by their names, in any usual spelling, and else tuples are taken in the order above. A number
+            may be text, such as `"1/3"` or `"50%"`.
+        columns: A dict from any of `state`, `action`, `next_state`, `prob` and `reward` to the table's names.
+        normalize: Whether to divide each pair's weights, such as counts or percentages, by their sum.
+        terminal: The labels of all the states that end the episode. Their own rows are ignored.
         start: The label of the first state, or a dict from labels to probabilities.
 
     Returns:
         `(mdp, states, actions)`, where the two lists give the label of each index. Labels are in order of
         first appearance, unless all are numbers, which are sorted.
+
+    Raises:
+        ValueError: If the table is faulty or could mean two things, as when a state that has no rows differs
+            only in letter case from one that has. The message gives the labels and a remedy.
 
     Example:
         >>> rows = [("in", "stay", "in", 2 / 3, 4), ("in", "stay", "out", 1 / 3, 4)]
@@ -37,104 +54,103 @@ def from_transitions(
         >>> states, actions, mdp.terminal
         (['in', 'out'], ['stay', 'quit'], Array([False,  True], dtype=bool))
     """
-    if hasattr(rows, "columns"):
-        raise TypeError(
-            f"rows is a {type(rows).__name__}, which iterates over its columns. Put them in the order "
-            f"{_FIELDS} and pass its rows: df.itertuples(index=False) in pandas."
-        )
-    table = [_parse(number, row) for number, row in enumerate(rows)]
-    if not table:
-        raise ValueError(f"rows is empty. Pass rows {_FIELDS}; an iterator can be read only once.")
-    states = _numbering(label for row in table for label in (row[0], row[2]))
-    actions = _numbering(row[1] for row in table)
-    S, A = len(states), len(actions)
-    require_indexable(S, A)
-    require_memory(24 * S * A, f"A model of {S:,} states and {A:,} actions", "Let the states share action labels.")
-    pair = np.array([states[row[0]] * A + actions[row[1]] for row in table])
-    next_state = np.array([states[row[2]] for row in table])
-    prob, reward = np.array([row[3:] for row in table]).T
+    table, first, last = read(rows, columns), _start_weights(start), _terminal_labels(terminal)
+    actions = number_actions(table)
+    states = number_states(table, actions, last, first)
+    S, A = len(states.labels), len(actions.labels)
+    require_pairs(S, A, "Let the states share action labels.")
+    state, next_state = states.of(table.state), states.of(table.next_state)
+    pair = state * A + actions.of(table.action)
 
-    def total(weights: np.ndarray | None) -> np.ndarray:
-        return np.bincount(pair, weights, S * A).reshape(S, A)
+    def named(row: int) -> str:
+        return f"state {states.labels[state[row]]!r}, action {actions.labels[pair[row] % A]!r}"
 
-    listed, mass = total(None) > 0, total(prob)
-    available = listed & (total((reward == -np.inf) & (prob > 0)) == 0)
-    terminal = ~listed.any(1)
-    for s, a in np.argwhere(available & (np.abs(mass - 1) > SUM_TOLERANCE))[:1]:
+    ends = np.bincount(state, minlength=S) == 0
+    if terminal is not None:
+        ends = _stated_ends(states, last, ends)
+        goes_on = np.bincount(state, ~ends[next_state] & (table.prob > 0), S) > 0
+        for row in np.flatnonzero((ends & ~goes_on)[state] & (table.prob > 0) & (table.reward != 0))[:1]:
+            raise ValueError(
+                f"The reward of {table.reward[row]:g} for {named(row)} would never be paid, since that state is in "
+                "`terminal` and so worth 0. Pay it on the rows that lead there, or let the state move to an added "
+                "end state, and list that one."
+            )
+    for row in np.flatnonzero(table.done & ~ends[next_state] & ~ends[state] & (table.prob > 0))[:1]:
         raise ValueError(
-            f"The probabilities of state {list(states)[s]!r}, action {list(actions)[a]!r} sum to "
-            f"{mass[s, a]:.6g}, not 1. Look for a missing or repeated row, or divide counts by their sum."
+            f"A step from {named(row)} is flagged as ending the episode, but {states.labels[next_state[row]]!r}, to "
+            "which it leads, has rows of its own. List that state in `terminal`, or lead such steps to an end state."
         )
-    for s in np.flatnonzero(~terminal & ~available.any(1))[:1]:
+
+    # Sums run over the pairs that are listed, which may be few among all.
+    pairs, of_row = np.unique(pair, return_inverse=True)
+    mass = np.bincount(of_row, table.prob)[of_row]
+    available = (np.bincount(of_row, table.reward == -np.inf) == 0)[of_row]
+    wrong = ~((mass > 0) & (mass < np.inf)) if normalize else np.abs(mass - 1) > _TOLERANCE
+    for row in np.flatnonzero(wrong & available & ~ends[state])[:1]:
+        raise ValueError(f"The probabilities of {named(row)} sum to {mass[row]:.6g}, not 1. {_remedy(mass[row])}")
+    for s in np.flatnonzero(~ends & (np.bincount(state, available, S) == 0))[:1]:
         raise ValueError(
-            f"State {list(states)[s]!r} has no available action: each has a reward of -inf. Give it one, or "
+            f"State {states.labels[s]!r} has no available action: each has a reward of -inf. Give it one, or "
             "leave out its rows to make it terminal."
         )
-    first = None if start is None else _start(start, states)
-    mdp = from_entries((S, A), pair, next_state, prob, reward, mask=listed, terminal=terminal, start=first)
-    return mdp, list(states), list(actions)
+    mask = np.zeros((S, A), bool)
+    mask.flat[pairs] = True
+    prob = table.prob / np.where(mass > 0, mass, 1)
+    distribution = None if start is None else np.bincount(states.find("start", first), list(first.values()), S)
+    mdp = from_entries((S, A), pair, next_state, prob, table.reward, mask=mask, terminal=ends, start=distribution)
+    return mdp, states.labels, actions.labels
 
 
-def _parse(number: int, row: Any) -> tuple[Any, Any, Any, float, float]:
-    """One row, checked."""
-
-    def fault(text: str) -> ValueError:
-        return ValueError(f"Row {number}, {row!r}, {text}")
-
-    if isinstance(row, str | bytes | Mapping) or not isinstance(row, Iterable):
-        raise fault(f"is a {type(row).__name__}. Each row must be a sequence {_FIELDS}.")
-    fields = tuple(row)
-    if len(fields) != 5:
-        remedy = " From pandas, pass df.itertuples(index=False)." if len(fields) in (2, 6) else ""
-        raise fault(f"has {len(fields)} fields, not the 5 of {_FIELDS}.{remedy}")
-    for name, label in zip(("state", "action", "next_state"), fields, strict=False):
-        try:
-            hash(label)
-        except TypeError:
-            raise fault(f"has a {name} that is not hashable. Use a tuple, a string or a number.") from None
-        if _is_missing(label):
-            raise fault(f"has a missing {name} (NaN). Give it a label, such as 'end' for a terminal state.")
-    for name, x in zip(("prob", "reward"), fields[3:], strict=True):
-        if isinstance(x, str | bytes):
-            raise fault(
-                f"has the string {x!r} as its {name}. Convert it with float(), drop any header row, and "
-                f"check that the order is {_FIELDS}."
-            )
-    try:
-        prob, reward = map(float, fields[3:])
-    except (TypeError, ValueError):
-        raise fault(f"must end with two numbers: the order is {_FIELDS}.") from None
-    if not 0 <= prob < math.inf:
-        raise fault(f"has the probability {prob}. It must lie in [0, 1]; the order is {_FIELDS}.")
-    if prob > 0 and not reward < math.inf:
-        raise fault(f"has the reward {reward}. It must be finite, or -inf for an unavailable action.")
-    return fields[0], fields[1], fields[2], prob, reward
+def _remedy(mass: float) -> str:
+    if mass == 0:
+        return "If the action is unavailable, leave out its rows."
+    return (
+        "Look for a missing or repeated row, or a misspelt label. If they are counts, percentages or rounded, pass "
+        "normalize=True."
+    )
 
 
-def _is_missing(label: Any) -> bool:
-    """Whether a label is or holds a NaN, which would make a new state each time it appears."""
-    if isinstance(label, tuple):
-        return any(map(_is_missing, label))
-    try:
-        return bool(label != label)
-    except TypeError:  # pandas.NA has no truth value.
-        return True
-
-
-def _numbering(labels: Iterable[Any]) -> dict[Any, int]:
-    distinct = list(dict.fromkeys(labels))
-    # Sorted, the labels 0 to n - 1 are their own indices, as anyone who uses them expects.
-    if all(isinstance(label, numbers.Real) for label in distinct):
-        distinct.sort()
-    return {label: index for index, label in enumerate(distinct)}
-
-
-def _start(start: Any, states: dict[Any, int]) -> np.ndarray:
-    if not isinstance(start, Mapping | Hashable):
+def _start_weights(start: Any) -> dict[Any, float]:
+    if start is None:
+        return {}
+    is_label = isinstance(start, Hashable) and not isinstance(start, Mapping)
+    if not is_label and not hasattr(start, "items"):
         raise TypeError(f"start must be a state's label or a dict of probabilities, but is {start!r}.")
-    distribution = np.zeros(len(states))
-    for label, prob in (start if isinstance(start, Mapping) else {start: 1}).items():
-        if label not in states:
-            raise ValueError(f"start names the state {label!r}, which is in no row.")
-        distribution[states[label]] = prob
-    return distribution
+    weights: dict[Any, float] = {}
+    for label, cell in [(start, 1)] if is_label else start.items():
+        weight = cells.number(cell)
+        if weight is None or not weight >= 0:
+            raise ValueError(f"start gives the state {label!r} the probability {cell!r}. It must lie in [0, 1].")
+        weights[label] = weights.get(label, 0) + weight
+    total = sum(weights.values())
+    if abs(total - 1) > _TOLERANCE:
+        raise ValueError(f"The probabilities in start sum to {total:.6g}, not 1. Divide them by their sum.")
+    return {label: weight / total for label, weight in weights.items()}
+
+
+def _terminal_labels(terminal: Any) -> list[Any]:
+    if terminal is None:
+        return []
+    if isinstance(terminal, Iterable) and not isinstance(terminal, str | bytes | Mapping):
+        labels = terminal.tolist() if hasattr(terminal, "tolist") else list(terminal)
+        if all(isinstance(label, Hashable) for label in labels):
+            return labels
+    raise TypeError(f"terminal must be a list of labels, such as ['end'], but is {terminal!r}.")
+
+
+def _stated_ends(states: Numbering, labels: list[Any], without_rows: np.ndarray) -> np.ndarray:
+    """Which states `terminal` names. It must name all that have no rows."""
+
+    def has_flags(items: list[Any]) -> bool:
+        return any(isinstance(item, bool | np.bool_) for item in items)
+
+    if has_flags(labels) and not has_flags(states.labels):  # They would pass for the labels 0 and 1.
+        raise TypeError("terminal must list the labels of the terminal states here, not True or False for each.")
+    ends = np.zeros(len(without_rows), bool)
+    ends[states.find("terminal", labels)] = True
+    for s in np.flatnonzero(without_rows & ~ends)[:1]:
+        raise ValueError(
+            f"State {states.labels[s]!r} is reached, but has no rows and is not in `terminal`. Check its spelling, "
+            "give it rows, or add it to that list."
+        )
+    return ends
