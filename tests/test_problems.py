@@ -220,6 +220,7 @@ def test_a_traced_float32_parameter_gives_the_default_type(x64):
         (lambda: problems.perishable(issuing="random"), "issuing must be one of"),
         (lambda: problems.perishable(form="dense"), "form must be one of"),
         (lambda: problems.perishable(life=9), "overflows int32"),
+        (lambda: problems.perishable(life=10**9), "overflows int32"),
         (lambda: problems.garnet(0.5, 10, 2), "key_or_seed"),
         (lambda: problems.garnet(0, 10, 2, 0), "n_successors"),
         (lambda: problems.random_dense(0, 10**6, 10), "GB"),

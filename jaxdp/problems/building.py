@@ -78,11 +78,38 @@ def option(name: str, value: Any, choices: Sequence[str]) -> None:
         raise ValueError(f"{name} must be one of {list(choices)}, but is {value!r}.")
 
 
-def require_room(n_states: int, n_actions: int, row_length: int, remedy: str = "Use a smaller model.") -> None:
-    """Refuses a model that cannot fit, before any of it is built."""
+def require_room(
+    n_states: int,
+    n_actions: int,
+    *,
+    floats: float,
+    other: float = 0,
+    earlier: float = 0,
+    remedy: str = "Use a smaller model.",
+) -> None:
+    """Refuses a model that cannot be built, before any of it is.
+
+    The peak is several times the model's own size, since NumPy's 8-byte temporaries, their cast, the device's copy
+    and the constructor's checks overlap. Each caller's figures are its measured peak of resident memory.
+
+    Args:
+        n_states: S.
+        n_actions: A.
+        floats: How many numbers of the model's float type are held for each pair.
+        other: How many further bytes are held for each pair.
+        earlier: The peak, in bytes, of a stage that is over before those are held.
+        remedy: What to do instead.
+    """
     require_indexable(n_states, n_actions)
-    size = n_states * n_actions * row_length * jnp.result_type(float).itemsize
-    require_memory(size, f"A model of {n_states:,} states and {n_actions:,} actions", remedy)
+    size = n_states * n_actions * (floats * jnp.result_type(float).itemsize + other)
+    require_memory(max(size, earlier), f"Building a model of {n_states:,} states and {n_actions:,} actions", remedy)
+
+
+def require_table(S: int, A: int, K: int, by_outcome: bool, remedy: str = "Use a smaller model.") -> None:
+    """The same for a model that `as_dense` is to make from K outcomes for each pair."""
+    # Rewards by outcome add two float64 tables, and a comparison of every two outcomes.
+    other = 16 * S + 9 * K**2 + 56 * K if by_outcome else 16 * K
+    require_room(S, A, floats=3 * S, other=other, remedy=remedy)
 
 
 def as_sparse(next_state: np.ndarray, prob: Any, reward: Any, **keywords: Any) -> SparseMDP:
@@ -92,9 +119,8 @@ def as_sparse(next_state: np.ndarray, prob: Any, reward: Any, **keywords: Any) -
 
 
 def as_dense(next_state: np.ndarray, prob: Any, reward: Any, **keywords: Any) -> MDP:
-    """The same as a table. Outcomes that share a successor pay their mean."""
+    """The same as a table. Outcomes that share a successor pay their mean. Call `require_table` first."""
     S, A, _ = next_state.shape
-    require_room(S, A, S * (reward.ndim - 1))
     xp = arrays_for(prob)
     prob = xp.broadcast_to(prob, next_state.shape)
     where = np.arange(S)[:, None, None], np.arange(A)[None, :, None], next_state

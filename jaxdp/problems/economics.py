@@ -22,6 +22,7 @@ from jaxdp.problems.building import (
     real,
     reals,
     require_room,
+    require_table,
 )
 
 
@@ -41,7 +42,7 @@ def gambler(p: ArrayLike = 0.4, goal: int = 100, allow_zero: bool = False) -> Sp
         Array([False,  True,  True,  True, False], dtype=bool)
     """
     win, goal = real("p", p, 0, 1), inputs.count("goal", goal, least=2)
-    require_room(goal + 1, goal // 2 + 1, 2)
+    require_room(goal + 1, goal // 2 + 1, floats=10, other=48, remedy="Use a smaller goal.")
     capital, stake = np.ogrid[: goal + 1, : goal // 2 + 1]
     terminal = (capital == 0) | (capital == goal)
     mask = (stake <= np.minimum(capital, goal - capital)) & ((stake > 0) | terminal | bool(allow_zero))
@@ -70,7 +71,7 @@ def forest(n_states: int = 3, wait_reward: ArrayLike = 4.0, cut_reward: ArrayLik
                [4., 2.]], dtype=float32)
     """
     S = inputs.count("n_states", n_states, least=2)
-    require_room(S, 2, S)
+    require_table(S, 2, 2, by_outcome=False)
     wait, cut, burn = (
         real("wait_reward", wait_reward),
         real("cut_reward", cut_reward),
@@ -104,9 +105,9 @@ def bus_engine(
         n_states: The number of bins. The last holds all higher mileages.
     """
     S = inputs.count("n_states", n_states)
-    require_room(S, 2, S)
     replace, upkeep = real("replacement_cost", replacement_cost), real("maintenance_cost", maintenance_cost)
     prob = distribution("increments", increments)
+    require_table(S, 2, len(prob), by_outcome=False)
     miles = np.arange(S)
     origin = np.stack([miles, np.zeros(S, int)], axis=1)
     next_state = np.minimum(origin[..., None] + np.arange(len(prob)), S - 1)
@@ -146,7 +147,7 @@ def savings(
     levels = reals("assets", np.linspace(0, 20, 200) if assets is None else assets)
     earnings, chain = reals("income", income), distribution("transition", transition, ndim=2)
     inputs.require_shape("transition", chain, (len(earnings),) * 2, "[len(income), len(income)]")
-    require_room(len(levels) * len(earnings), len(levels), 1)
+    require_room(len(levels) * len(earnings), len(levels), floats=6, other=48, remedy="Use fewer assets.")
 
     xp = arrays_for(rate, pay, aversion, levels, earnings)
     cash = (1 + rate) * levels[:, None] + pay * earnings[None, :]

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxdp.models import inputs
 from jaxdp.models.dense import MDP
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.numerics.arrays import is_traced
-from jaxdp.problems.building import arrays_for, as_dense, as_sparse, real, require_room
+from jaxdp.problems.building import arrays_for, as_dense, as_sparse, real, require_room, require_table
 
 # (row, column) steps of N, E, S, W, then NE, SE, SW, NW.
 _MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1), (-1, 1), (1, 1), (1, -1), (-1, -1))
@@ -56,10 +57,14 @@ def grid(
         Array([[-4.,  0.,  0.],
                [-3., -2., -1.]], dtype=float32)
     """
-    cells = _parse(text_map)
+    rows = _parse(text_map)
+    S, A = len(rows) * len(rows[0]), 8 if kings_moves else 4
+    if sparse:
+        require_room(S, A, floats=6, other=60 if slip is None else 190, remedy="Use a smaller map.")
+    else:
+        require_table(S, A, 1 if slip is None else 3, by_outcome=slip is not None, remedy="Pass sparse=True.")
+    cells = np.array([list(row) for row in rows])
     labels = cells.ravel()
-    S, A = cells.size, 8 if kings_moves else 4
-    require_room(S, A, 3 if sparse else S, "Use a smaller map." if sparse else "Pass sparse=True.")
     next_state, bumped = destinations(cells == "#", A, slip is not None, _wind(wind, cells.shape[1]))
 
     reward = real("step_reward", step_reward) + real("bump_reward", bump_reward) * bumped
@@ -121,7 +126,7 @@ def destinations(wall: np.ndarray, n_actions: int, slippery: bool, wind: np.ndar
     return np.stack(ends, 1).take(turned, axis=1), np.stack(bumps, 1).take(turned, axis=1)
 
 
-def _parse(text_map: str | Sequence[str]) -> np.ndarray:
+def _parse(text_map: str | Sequence[str]) -> list[str]:
     lines = text_map.splitlines() if isinstance(text_map, str) else text_map
     if not hasattr(lines, "__len__") or not all(isinstance(line, str) for line in lines):
         raise ValueError("text_map must be a string, or a list with one string for each row.")
@@ -134,7 +139,7 @@ def _parse(text_map: str | Sequence[str]) -> np.ndarray:
                 f"Row {number} of the map, {row!r}, has {len(row)} cells, but row 0 has {len(rows[0])}. "
                 "Spaces are ignored: draw open floor as '.' and walls as '#'."
             )
-    return np.array([list(row) for row in rows])
+    return rows
 
 
 def _find(labels: np.ndarray, label: str, name: str) -> np.ndarray:
@@ -160,7 +165,7 @@ def _wind(wind: Sequence[int] | None, n_columns: int) -> np.ndarray:
         return np.zeros(n_columns, int)
     if is_traced(wind):
         raise ValueError("wind moves by whole cells, so it cannot be traced. Make it a static argument.")
-    cells = np.asarray(wind)
+    cells = np.asarray(inputs.as_array("wind", wind))
     if cells.shape != (n_columns,) or cells.dtype.kind not in "iu":
         raise ValueError(f"wind must hold one integer for each of the {n_columns} columns, but is {wind!r}.")
     return cells.astype(int)

@@ -33,7 +33,7 @@ def queue(
     S = inputs.count("n_states", n_states)
     up, down = real("arrival", arrival, 0, 1), reals("rates", rates, low=0)
     holding, effort = real("holding_cost", holding_cost), real("service_cost", service_cost)
-    require_room(S, len(down), 6)
+    require_room(S, len(down), floats=4, other=35 + 40 / len(down))
     xp = arrays_for(up, down)
     stay = 1 - up - down
     if not is_traced(stay) and stay.min() < -1e-6:
@@ -71,7 +71,8 @@ def access_control(
     p, offers = real("p_free", p_free, 0, 1, open_below=True), reals("payments", payments)
     kinds = len(offers)
     S = (n + 1) * kinds
-    require_room(S, 2, S)
+    # The binomial law, which the payments share, takes five float64 temporaries.
+    require_room(S, 2, floats=3 * S, other=42 * S / kinds**2)
     xp, special, log_gamma = arrays_for(p), special_for(p), special_for().gammaln
 
     free, action, free_next = np.ogrid[: n + 1, :2, : n + 1]

@@ -14,6 +14,7 @@ from jaxdp.models.dense import MDP
 from jaxdp.models.event import EventMDP
 from jaxdp.models.operator import OperatorMDP
 from jaxdp.numerics.arrays import take
+from jaxdp.numerics.memory import MAX_INDEX
 from jaxdp.problems.building import (
     arrays_for,
     as_dense,
@@ -22,6 +23,7 @@ from jaxdp.problems.building import (
     option,
     real,
     require_room,
+    require_table,
     special_for,
 )
 
@@ -49,7 +51,7 @@ def inventory(
     """
     S = inputs.count("capacity", capacity) + 1
     prob = distribution("demand", demand)
-    require_room(S, S, S + len(prob) ** 2)
+    require_table(S, S, len(prob), by_outcome=True)
     stock, order, wanted = np.ogrid[:S, :S, : len(prob)]
     held = np.minimum(stock + order, S - 1)
     sold = np.minimum(held, wanted)
@@ -86,7 +88,7 @@ def car_rental(
     """
     n, most = inputs.count("max_cars", max_cars), inputs.count("max_move", max_move, least=0)
     S, A = (n + 1) ** 2, 2 * most + 1
-    require_room(S, A, S)
+    require_room(S, A, floats=S, other=16 * S)
     rates = [_pair("requests", requests), _pair("returns", returns)]
     (day1, rented1), (day2, rented2) = (_rental_day(n, *pair) for pair in zip(*rates, strict=True))
 
@@ -181,7 +183,8 @@ def perishable(
         base=inputs.count("max_order", max_order) + 1,
         fifo=issuing == "fifo",
     )
-    require_room(day.n_states, day.base, 1)
+    largest = inputs.count("max_demand", max_demand)
+    day.require_room(largest + 1)
     costs = _Costs(
         real("order_cost", order_cost),
         real("shortage_cost", shortage_cost),
@@ -191,7 +194,7 @@ def perishable(
     demand = _rounded_gamma(
         real("mean_demand", mean_demand, 0, open_below=True),
         real("demand_cv", demand_cv, 0, open_below=True),
-        inputs.count("max_demand", max_demand),
+        largest,
     )
     if isinstance(day, _Step):
         params = floats(demand), _Costs(*map(floats, costs))
@@ -219,6 +222,18 @@ class _Day:
     def n_states(self) -> int:
         return self.base ** (self.life + self.lead_time - 1)
 
+    def require_room(self, n_demands: int) -> None:
+        remedy = "Use a smaller life, lead_time, max_order or max_demand."
+        # The exact count of states could itself take minutes to work out.
+        if (places := self.life + self.lead_time - 1) >= MAX_INDEX.bit_length():
+            raise ValueError(f"The count of states, {self.base}**{places:,}, overflows int32 indices. {remedy}")
+        floats, earlier = self.peak(n_demands)
+        require_room(self.n_states, self.base, floats=floats, earlier=earlier, remedy=remedy)
+
+    def peak(self, n_demands: int) -> tuple[int, int]:
+        """The `floats` and `earlier` of `require_room`."""
+        raise NotImplementedError
+
     def digits(self, number: Any, count: int) -> list[Any]:
         return [number // self.base**place % self.base for place in reversed(range(count))]
 
@@ -237,6 +252,9 @@ class _Day:
 class _Step(_Day):
     """The `step` of the event form."""
 
+    def peak(self, n_demands: int) -> tuple[int, int]:
+        return 15, 24 * n_demands
+
     def __call__(self, params: Any, s: Array, order: Array, event: Array) -> tuple[Array, Array, Array]:
         demand, costs = params
         left, unmet = self.issue(self.digits(s, self.life), event)
@@ -247,6 +265,13 @@ class _Step(_Day):
 
 class _Expect(_Day):
     """The `expect` of the factored form."""
+
+    def peak(self, n_demands: int) -> tuple[int, int]:
+        length = (self.base - 1) * (self.life - 1) + 1
+        paths = 8 * self.base ** (self.life - 2) * length * (self.life + 3)
+        weights = self.base ** (2 if self.fifo else 1) * n_demands * (9 * length + 8)
+        rewards = 8 * self.base**self.life * (self.life + 4 + 2 * self.base) + 32 * self.life * self.base * n_demands
+        return 9, max(paths, weights, rewards)
 
     def __call__(self, params: Any, v: Array) -> Array:
         paths, weights = params

@@ -19,6 +19,9 @@ from jaxdp.problems.building import as_sparse, require_room
 from jaxdp.problems.grids import destinations, slip_probabilities
 
 _BLOCK_ENTRIES = 2**18
+# The floats that a constructor's checks hold for each pair, and the generator for each entry of one state.
+_CHECKS = 4
+_DRAWS = 6
 
 
 def random_dense(key_or_seed: Array | int, n_states: int, n_actions: int) -> MDP:
@@ -29,7 +32,7 @@ def random_dense(key_or_seed: Array | int, n_states: int, n_actions: int) -> MDP
         MDP(10 states, 3 actions, float32, batch (8,))
     """
     S, A = inputs.count("n_states", n_states), inputs.count("n_actions", n_actions)
-    require_room(S, A, S, "Use garnet, which is sparse.")
+    require_room(S, A, floats=S + _CHECKS + _DRAWS, remedy="Use garnet, which is sparse.")
     return MDP(*_draw(_key(key_or_seed), S, A, None))
 
 
@@ -44,7 +47,7 @@ def garnet(key_or_seed: Array | int, n_states: int, n_actions: int, n_successors
     """
     S, A = inputs.count("n_states", n_states), inputs.count("n_actions", n_actions)
     K = inputs.count("n_successors", n_successors)
-    require_room(S, A, 2 * K)
+    require_room(S, A, floats=K + _CHECKS + _DRAWS * K / S, other=6.5 * K)
     return SparseMDP(*_draw(_key(key_or_seed), S, A, K))
 
 
@@ -55,7 +58,7 @@ def slippery_grid(key_or_seed: Array | int, size: int, *, slip: ArrayLike = 0.2)
     flagged as terminal, so the arrays mean the same to any other solver.
     """
     size = inputs.count("size", size)
-    require_room(size**2, 4, 6)
+    require_room(size**2, 4, floats=6, other=112)
     next_state, _ = destinations(np.zeros((size, size), bool), 4, True, np.zeros(size, np.int8))
     next_state[-1] = size**2 - 1
     return as_sparse(next_state, slip_probabilities(slip), _cell_rewards(_key(key_or_seed), size**2))
