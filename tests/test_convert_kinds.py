@@ -111,7 +111,7 @@ def test_an_operator_is_probed_in_blocks_and_gets_its_band(monkeypatch):
     n = 1000
     mdp = jaxdp.OperatorMDP(walk, 0.25, np.zeros((n, 1)))
     monkeypatch.setattr(kinds, "_BLOCK_ENTRIES", 64 * n)
-    monkeypatch.setattr(memory, "device_bytes", lambda: n * n)
+    monkeypatch.setattr(memory, "device_bytes", lambda _: n * n)
     sparse = jaxdp.to_sparse(mdp)
     assert (sparse.prob.shape, sparse.bandwidth, sparse._band.width) == ((n, 1, 2), 1, 1)
     assert_array_equal(np.asarray(sparse.prob)[:-1, 0], [[0.75, 0.25]] * (n - 1))

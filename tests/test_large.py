@@ -152,6 +152,7 @@ def test_metastable_chains_with_no_direct_solve_are_right_or_refused(dtype):
     s = np.arange(1024)
     spin, flips = (2 * (s[:, None] >> np.arange(10) & 1) - 1).sum(1), s[:, None] ^ (1 << np.arange(10))
     energy = -(spin**2) / 20 - 0.02 * spin
+    limit = 1e-3 if dtype == np.float32 else 1e-8
     for beta in (0.5, 1.5, 4, 7, 8, 9):
         prob = np.minimum(1, np.exp(-beta * (energy[flips] - energy[:, None]))) / 10
         prob = np.c_[prob, np.maximum(1 - prob.sum(1), 0)][:, None]
@@ -161,7 +162,7 @@ def test_metastable_chains_with_no_direct_solve_are_right_or_refused(dtype):
         except jaxdp.SolveError:
             assert beta > (2 if dtype == np.float32 else 5)
         else:
-            assert np.abs(shares - np.exp(-beta * energy) / np.exp(-beta * energy).sum()).sum() < 4e-3
+            assert np.abs(shares - np.exp(-beta * energy) / np.exp(-beta * energy).sum()).sum() < limit
 
 
 def test_a_band_that_is_wrong_costs_only_time(x64):
@@ -235,6 +236,7 @@ def test_dozens_of_events_on_many_states(x64):
 def test_a_batch_that_shares_a_dense_model_does_not_copy_it(x64):
     arrays = chain("queue", 300)
     mdp, gammas = build("dense", arrays), np.append(np.linspace(0.2, 0.8, 60), 1 - np.logspace(-1, -4, 4))
+    mdp = jax.device_put(mdp, jax.devices("cpu")[0])  # An accelerator takes the whole batch at once.
     program = jax.jit(jax.vmap(jaxdp.solve, (None, 0))).lower(mdp, gammas).compile()
     values = program(mdp, gammas).value
     for i in (0, 40, 61, 63):

@@ -15,9 +15,15 @@ from jaxdp.models.policy import checked_policy, normalised, varies_in_time
 from jaxdp.models.prepared import prepare
 from jaxdp.numerics.arrays import is_float, is_traced
 from jaxdp.numerics.autodiff import nan_unless
+from jaxdp.numerics.exporting import exportable
+from jaxdp.numerics.memory import MAX_INDEX, require_memory
 from jaxdp.numerics.sharding import compiled
 
+# The trajectory, and the keys with the counters that they are made from.
+_BYTES_A_STEP = 48
 
+
+@exportable
 class Trajectory(NamedTuple):
     """One episode of T steps. `done[t]` says that `states[t + 1]` is terminal; it then stays and pays 0."""
 
@@ -48,6 +54,10 @@ def simulate(key: Array, mdp: Model, policy: ArrayLike, *, horizon: int, start: 
         raise TypeError(f"key must be a JAX random key: pass jax.random.key({key}).")
     horizon = inputs.count("horizon", horizon, least=0)
     policy = checked_policy(mdp, policy, horizon)
+    remedy = "Use a shorter horizon, or occupancy for exact means."
+    require_memory(horizon * _BYTES_A_STEP, f"An episode of {horizon:,} steps", remedy, (mdp, key))
+    if horizon > MAX_INDEX:
+        raise ValueError(f"A horizon of {horizon:,} steps overflows int32. {remedy}")
     trajectory, valid = _simulate(key, mdp, mdp._checked, policy, checked_start(mdp, start), horizon=horizon)
     if not is_traced(trajectory, valid) and not valid:
         checks.check(mdp)

@@ -12,13 +12,14 @@ from jaxdp.analysis.start import checked_start, normalised_start
 from jaxdp.models import checks, inputs
 from jaxdp.models.base import Model
 from jaxdp.models.chain import Chain
-from jaxdp.models.graph import recurrent_classes
+from jaxdp.models.graph import reach, recurrent_classes, strides
 from jaxdp.models.inputs import Discount
 from jaxdp.models.policy import as_weights, checked_policy, normalised, policy_mean, varies_in_time
 from jaxdp.models.prepared import prepare
 from jaxdp.numerics import linear
-from jaxdp.numerics.arrays import is_traced, two_sum
+from jaxdp.numerics.arrays import is_nonzero, is_traced, two_sum
 from jaxdp.numerics.autodiff import Pushforward, implicit, nan_unless, overwrite, transpose
+from jaxdp.numerics.memory import MAX_INDEX
 from jaxdp.numerics.sharding import compiled
 from jaxdp.solvers.engine import limit
 from jaxdp.solvers.failure import more_precision
@@ -70,6 +71,8 @@ def occupancy(
     policy, discount = checked_policy(mdp, policy, horizon), Discount.of(gamma)
     arguments = (mdp, mdp._checked, policy, checked_start(mdp, start), discount)
     if horizon is not None:
+        if horizon > MAX_INDEX:
+            raise ValueError(f"A horizon of {horizon:,} steps overflows int32. Leave it out to count every step.")
         return _unless_failed(mdp, *_finite_occupancy(*arguments, horizon=horizon))
     options = _options(mdp, tol, max_iter, init)
     return _unless_failed(mdp, *_occupancy(*arguments, options, may_be_one=discount.may_be_one()))
@@ -111,7 +114,8 @@ def _unless_failed(mdp: Model, result: Array, status: Array) -> Array:
     checks.check(mdp)
     reason = {
         Status.MAX_ITER: "the linear solve did not finish. Raise max_iter.",
-        Status.PRECISION: "rounding keeps the linear solve from the accuracy needed. If the chain mixes very slowly, "
+        Status.PRECISION: "rounding keeps the linear solve from the accuracy needed, or a way out of a closed class is "
+        "too unlikely to compute with. If the chain mixes very slowly, "
         f"jaxdp.to_dense allows a direct solve, which that does not harm. {more_precision(result.dtype)}",
         Status.UNBOUNDED: "at a discount of 1 some states are visited for ever. Mark where episodes end in "
         "`terminal`, give a horizon, or use stationary_distribution.",
@@ -133,7 +137,8 @@ def _flow(chain: Chain, source: Array, mass: Array, options: _Options, valid: Ar
     frozen, b, total, (tol, max_iter, init) = lax.stop_gradient((chain, source, mass, options))
     target = 0.0 if tol is None else tol * frozen.leak
     init = None if init is None else init.astype(b.dtype)
-    result = linear.solve(frozen, b, total, transposed=True, target=target, max_steps=valid * max_iter, init=init)
+    limits = {"target": target, "max_error": jnp.inf if tol is None else tol, "max_steps": valid * max_iter}
+    result = linear.solve(frozen, b, total, transposed=True, init=init, **limits)
     ok = valid & result.ok & (True if tol is None else (result.residual <= target) | (result.error <= tol))
     failure = jnp.where(result.steps >= max_iter, Status.MAX_ITER, Status.PRECISION)
     y = implicit(_flow_tangent, (chain, source, mass), jnp.where(ok, jnp.maximum(result.x, 0), 0), ok)
@@ -153,6 +158,12 @@ def _chain(
     return chain, start, valid & allowed & proper & prepared.valid()
 
 
+def _leaks(chain: Chain, classes: Array, active: Array) -> Array:
+    """Whether a class has a way out that the graph search missed, because its probability underflows."""
+    pairs = is_nonzero(as_weights(chain.policy, chain.prepared.R)) & (classes >= 0)[:, None] & active
+    return chain.prepared.jumps(2 * (classes + 1), pairs)
+
+
 @compiled("may_be_one")
 def _occupancy(
     model: Model,
@@ -165,15 +176,19 @@ def _occupancy(
     may_be_one: bool,
 ) -> tuple[Array, Array]:
     chain, start, valid = _chain(model, checked, policy, start, discount)
-    endless = jnp.zeros_like(chain.ended)
+    verdict = jnp.array(Status.CONVERGED)
     if may_be_one:
-        classes = recurrent_classes(lax.stop_gradient(chain), valid & (chain.leak == 0))
+        frozen, episodic = lax.stop_gradient(chain), valid & (chain.leak == 0)
+        classes = recurrent_classes(frozen, episodic)
         paying = policy_mean(chain.prepared.R, chain.policy) != 0
         alone = jax.ops.segment_sum(jnp.ones_like(classes), classes, len(classes)) == 1
         endless = (classes >= 0) & (paying | ~alone)
+        doomed = reach(strides(frozen)[0], endless, chain.leak.dtype, endless.any())
+        verdict = jnp.where((doomed & (start > 0)).any(), Status.UNBOUNDED, verdict)
+        verdict = jnp.where(_leaks(frozen, classes, episodic), Status.PRECISION, verdict)
         chain = chain.changed(ended=chain.ended | (classes >= 0))
     y, status = _flow(chain, start, start / jnp.where(chain.closed, chain.leak, 1), options, valid)
-    status = jnp.where((endless & (y > 0)).any(), Status.UNBOUNDED, status)
+    status = jnp.maximum(verdict, status)
     visits = jnp.where(chain.ended, 0, y)[:, None] * as_weights(chain.policy, chain.prepared.R)
     return nan_unless(status == Status.CONVERGED, visits, (chain.prepared.mass, chain.gamma, policy, start)), status
 
@@ -229,4 +244,5 @@ def _stationary(
     shares, status = _flow(within, jnp.zeros_like(start), jnp.where(covered, arrivals, 0), options, valid)
     shares = overwrite(jnp.where(terminal, arrivals, shares), ~recurrent, 0.0)
     status = jnp.maximum(entry, status)
+    status = jnp.where(_leaks(lax.stop_gradient(chain), classes, valid & ~single), Status.PRECISION, status)
     return nan_unless(status == Status.CONVERGED, shares, (chain.prepared.mass, policy, start)), status

@@ -10,15 +10,16 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.convert import merging
-from jaxdp.models import checks
+from jaxdp.models import checks, probing
 from jaxdp.models.base import Model, Outcomes
 from jaxdp.models.dense import MDP
 from jaxdp.models.event import EventMDP
 from jaxdp.models.ragged import RaggedMDP, from_entries
 from jaxdp.models.sparse import SparseMDP
-from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, roundoff
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced
 from jaxdp.numerics.autodiff import overwrite
 from jaxdp.numerics.memory import require_memory
+from jaxdp.numerics.sharding import compiled
 
 # How many transitions to compute at a time.
 _BLOCK_ENTRIES = 2**22
@@ -49,6 +50,7 @@ def to_dense(mdp: Model) -> MDP:
         S * A * S * mdp.dtype.itemsize * (merging.WORKING_COPIES if mdp._reward_by_outcome else 1),
         f"A dense table of {S:,} x {A:,} x {S:,} transitions",
         "Every solver takes the model as it is.",
+        mdp,
     )
     with eagerly_if_concrete(mdp):
         return MDP(*_dense_tables(mdp), **_keywords(mdp))
@@ -101,10 +103,11 @@ def _require_room(mdp: Model, n_entries: int, bytes_each: int = _ENTRY_BYTES) ->
         n_entries * bytes_each,
         f"Listing about {n_entries:,} transitions of {mdp.n_states:,} states and {mdp.n_actions:,} actions",
         "Every solver takes the model as it is.",
+        mdp,
     )
 
 
-@jax.jit
+@compiled()
 def _kept(mdp: Model) -> Array:
     """The pairs `[S, A]` whose rows are needed. One whose -inf is among its outcomes needs them to say so."""
     kept = jnp.ones((mdp.n_states, mdp.n_actions), bool) if mdp.mask is None else mdp.mask
@@ -119,7 +122,7 @@ def _events(mdp: EventMDP, first: Array | int, width: int) -> Outcomes:
     return outcomes._replace(prob=jnp.where(_kept(mdp)[..., None], outcomes.prob, 0))
 
 
-@jax.jit
+@compiled()
 def _event_lists(mdp: EventMDP) -> tuple[Array, Array, Array]:
     table = _events(mdp, 0, mdp.n_events)
     return table.next_state, table.prob, mdp._reward if table.reward is None else table.reward
@@ -127,11 +130,11 @@ def _event_lists(mdp: EventMDP) -> tuple[Array, Array, Array]:
 
 def _from_lists(mdp: Model, next_state: Array, prob: Array, R: Array) -> SparseMDP:
     sparse = SparseMDP(next_state, prob, R, bandwidth=getattr(mdp, "_bandwidth", None), **_keywords(mdp))
-    # A band cannot be found from traced indices, but the one that the source found still holds.
+    # A band cannot be found from traced indices, but the one that the source found is a good hint.
     return sparse._with(_band=mdp._band) if is_traced(sparse) and sparse._band is None else sparse
 
 
-@jax.jit
+@compiled()
 def _dense_tables(mdp: Model) -> tuple[Array, Array]:
     if not isinstance(mdp, SparseMDP | RaggedMDP | EventMDP):
         column = functools.partial(_column, mdp)
@@ -176,12 +179,10 @@ def _sum_by_successor(mdp: SparseMDP | RaggedMDP | EventMDP, term: Callable[[Arr
 
 def _column(mdp: Model, next_state: Array) -> Array:
     """The probability `[S, A]` of one next state."""
-    prob = mdp._expect((jnp.arange(mdp.n_states) == next_state).astype(mdp.dtype))
-    # A weight that is computed as a difference can round to just below 0.
-    return overwrite(prob, (prob < 0) & (prob > -16 * roundoff(mdp.dtype)), 0.0)
+    return probing.weights(mdp, (jnp.arange(mdp.n_states) == next_state).astype(mdp.dtype))
 
 
-@jax.jit
+@compiled()
 def _columns(mdp: Model, next_states: Array) -> Array:
     """The probabilities `[len(next_states), S * A]`, with 0 in ignored rows and for states out of range."""
     return jax.vmap(lambda t: jnp.where(_kept(mdp), _column(mdp, t), 0).ravel())(next_states)

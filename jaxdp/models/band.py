@@ -7,19 +7,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdp.numerics.exporting import exportable
+
 _MOST_HUBS = 16
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Band:
-    """A promise that moves span at most `width` places. If it is broken, solves are slower but still right."""
+    """A hint that moves span at most `width` places. `prepare` checks it, so a wrong one only costs time."""
 
     width: int = dataclasses.field(metadata={"static": True})
     place: Array | None = None
     """Each state's place in the order, or None for the natural one."""
     hubs: Array | None = None
     """A few states that are exempt: any state may move to them, and they to any, as after a restart."""
+
+    def blocks(self, n_states: int) -> Array:
+        """Each state's block of `width` places, or -1 for a hub. A move may reach the next block, but no further."""
+        block = (jnp.arange(n_states, dtype=jnp.int32) if self.place is None else self.place) // self.width
+        return block if self.hubs is None else block.at[self.hubs].set(-1)
 
 
 def widest(n_states: int) -> int:

@@ -12,6 +12,8 @@ from jaxtyping import Bool, Float, Int
 from jaxdp.models.band import Band
 from jaxdp.numerics.arrays import is_traced
 from jaxdp.numerics.autodiff import guarded
+from jaxdp.numerics.exporting import exportable
+from jaxdp.numerics.sharding import compiled
 
 
 class Survey(NamedTuple):
@@ -22,6 +24,8 @@ class Survey(NamedTuple):
     reward: Float[Array, "S A"]
     reward_error: Float[Array, "S A"] | None
     """A bound on the rounding in `reward`, if that is a computed mean."""
+    terms: Array | None = None
+    """`Model._product_terms`, where terms that cancel can raise it."""
 
 
 class Differences(NamedTuple):
@@ -34,6 +38,7 @@ class Differences(NamedTuple):
     """A bound on the rounding in `drift`."""
 
 
+@exportable
 class Outcomes(NamedTuple):
     """Some transitions, as arrays that broadcast together."""
 
@@ -79,6 +84,8 @@ class Model(ABC):
             return cls._unchecked(**dict(zip(leaves + cls._static, (*children, *static), strict=True)))
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+        if cls.__module__.startswith("jaxdp."):
+            exportable(cls)
 
     @classmethod
     def _unchecked(cls, **fields: Any) -> Self:
@@ -108,7 +115,7 @@ class Model(ABC):
         current = self._arguments() | {"mask": self.mask, "terminal": self.terminal, "start": self.start}
         if unknown := arguments.keys() - current.keys():
             raise TypeError(f"{type(self).__name__} has no argument {min(unknown)!r}; it has {list(current)}.")
-        # A band cannot be found from traced values. The old one is safe to keep: it only speeds solves up.
+        # A band cannot be found from traced values. The old one is safe to keep: it is checked before use.
         same_moves = arguments.keys() <= {"R", "start"} or (
             is_traced(self, arguments) and arguments.keys() <= {"R", "start", "prob", "params", "mask", "terminal"}
         )
@@ -168,6 +175,10 @@ class Model(ABC):
     def _cleaned(self) -> Self:
         """The same model with no NaN in its transitions."""
 
+    @abstractmethod
+    def _jumps(self, place: Array) -> Bool[Array, "S A"]:
+        """The pairs that can move by more than one place, however rarely. A negative place is exempt."""
+
     @property
     @abstractmethod
     def _terms(self) -> int:
@@ -198,13 +209,22 @@ class Model(ABC):
     def _tabulated(self) -> "Model":
         return self
 
-    def _in_float32(self) -> "Model | None":
-        """The transitions in float32, if they are stored."""
+    def _roughly(self) -> "Model":
+        """The transitions in their fastest form, such as float32, for sweeps whose result is checked."""
+        return self
+
+    def _magnitudes(self) -> "Model | None":
+        """If terms of `_expect` can cancel, the model whose `_expect` adds up their sizes."""
         return None
 
     def _follow_pays(self, deterministic: bool) -> bool:
         """Whether `_follow` makes sweeps of a policy cheaper than whole backups."""
         return False
+
+    @property
+    def _follows_by_outcome(self) -> bool:
+        """Whether `_follow` gives a model that lists its outcomes."""
+        return self._follow_pays(deterministic=True)
 
     def _shared_by(self, batched: Self) -> bool:
         """Whether a batch, in which the flagged leaves vary, can do its backups as one matrix product."""
@@ -231,12 +251,12 @@ class Model(ABC):
     def _details(self) -> list[str]:
         return []
 
-    def _check_kind(self) -> None:
-        """Raises ValueError for faults of concrete input that a survey cannot see."""
-        return
+    def _explain_row(self, state: int, action: int) -> str | None:
+        """Why the survey of a concrete model found a row bad, if its outcomes and its sum do not show that."""
+        return None
 
 
-@jax.jit
+@compiled()
 def survey(model: Model) -> Survey:
     """`model._survey()`, with derivatives that ignored entries cannot spoil."""
     return guarded(lambda model: model._survey(), lambda model: model._cleaned(), model)

@@ -7,14 +7,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Bool, Int
 
 from jaxdp.models.base import Model
+from jaxdp.models.evaluation import without_noise
 from jaxdp.models.policy import Policy, policy_mean
 from jaxdp.models.prepared import Prepared
 from jaxdp.numerics import direct
-from jaxdp.numerics.arrays import is_float, pick, take
+from jaxdp.numerics.arrays import first_largest, is_float, pick, take
+from jaxdp.numerics.autodiff import transpose
 
 Map = Callable[[Array], Array]
 
@@ -72,6 +74,11 @@ class Chain:
         return self.model._fits_matrix or self.model._band is not None
 
     @property
+    def direct_holds(self) -> Array | bool:
+        """Whether `factor` is of the right matrix. It is not if the model leaves its band."""
+        return self.model._fits_matrix or (self.has_direct and self.prepared.in_band)
+
+    @property
     def patience(self) -> int:
         """How many sweeps to try before anything else."""
         budget = sweep_budget(self.model)
@@ -93,12 +100,39 @@ class Chain:
             return self.plain_transition
         return follow(self.prepared, self.policy, self.ended)._as_chain()
 
+    @property
+    def has_precise_change(self) -> bool:
+        """Whether `precise_change` applies. A chain that is solved as a matrix has no need of it."""
+        return not self.model._fits_matrix and (self.leak.dtype == jnp.float32 or self.model._follows_by_outcome)
+
+    def precise_change(self, x: Array, transposed: bool) -> Array:
+        """P x - x, or its transpose, for a float64 x. Its rounding is no more than that of P's entries would cause."""
+        if self.leak.dtype == jnp.float32:
+            step = self.transition()
+            total = jnp.where(self.ended, 1, step(lax.optimization_barrier(jnp.ones_like(x))))
+            return (transpose(step, x)(x / total) if transposed else step(x) / total) - x
+        rows = follow(self.prepared, self.policy, self.ended)
+        change = rows._net_inflow(x) if transposed else rows._differences(x, jnp.zeros_like(x)).drift[:, 0]  # type: ignore[attr-defined]
+        return jnp.where(self.ended, change - x if transposed else -x, change)
+
+    def edges(self, transposed: bool = False) -> Map:
+        """P or its transpose, for graph searches: rounding noise is no transition."""
+
+        def direction(chain: Chain) -> Map:
+            return transpose(chain.transition(), self.prepared.R[:, 0]) if transposed else chain.transition()
+
+        step, magnitudes = direction(self), self.model._magnitudes()
+        if magnitudes is None:
+            return step
+        sizes = direction(self.changed(prepared=self.prepared._replace(model=magnitudes)))
+        return lambda x: without_noise(step(x), sizes(jnp.abs(x)))
+
     def project(self, x: Array) -> Array:
         if self.classes is None:
             return jnp.broadcast_to(jnp.where(self.closed, x.mean(), 0), x.shape)
         # The largest class gets a reduction of its own, since scattering adds a long sum up badly.
         sizes = jax.ops.segment_sum(jnp.ones_like(self.classes), self.classes, len(x))
-        main = self.classes == jnp.argmax(sizes)
+        main = self.classes == first_largest(sizes)
         sums = take(jax.ops.segment_sum(x, self.classes, len(x)), self.classes)
         sums = jnp.where(main, jnp.where(main, x, 0).sum(), sums)
         return jnp.where(self.classes >= 0, sums / jnp.maximum(take(sizes, self.classes), 1), 0)
@@ -119,7 +153,7 @@ class Chain:
         gamma, leaks = 1 - leak, jnp.where(self.ended, 1, leak)
         if self.model._fits_matrix:
             return direct.dense(gamma * follow(self.prepared, self.policy, self.ended)._matrix()[:, 0], leaks)
-        band, step = self.model._band, self.transition()
+        band, step = self.model._band, self.edges()
         assert band is not None
 
         def in_band(step: Map, leaks: Array) -> Map:

@@ -51,7 +51,6 @@ def _inspect(model: Model) -> tuple[Survey, Array]:
 def check(model: Model) -> Survey:
     """Surveys a concrete model, and raises ValueError if it is bad."""
     with eagerly_if_concrete(model):
-        model._check_kind()
         found, first = _inspect(model)
         if found.reward is None:
             found = found._replace(reward=model._reward)
@@ -74,6 +73,8 @@ def check(model: Model) -> Survey:
 def _explain_row(model: Model, found: Survey, s: int, a: int) -> str:
     where = f"P[{s}, {a}] (state {s}, action {a})"
     row = jax.device_get(model._row(jnp.int32(s), jnp.int32(a)))
+    if reason := model._explain_row(s, a):
+        return reason
     if row is None:
         total = float(found.mass[s, a])
         return f"{where} sums to {total:.6g}, not 1: `expect` must map a vector of ones to ones."

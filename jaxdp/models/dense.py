@@ -133,7 +133,7 @@ class MDP(Tabular):
     def _cleaned(self) -> Self:
         return self._with(P=finite(self.P))
 
-    def _in_float32(self) -> Self:
+    def _roughly(self) -> Self:
         return self._with(P=self.P.astype(jnp.float32))
 
     def _matrix(self) -> Array:

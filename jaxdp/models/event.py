@@ -10,12 +10,13 @@ from jax.typing import ArrayLike
 
 from jaxdp.models import checks, inputs
 from jaxdp.models.base import Model, Outcomes
-from jaxdp.models.functions import Function, as_params, lift, without_nan
+from jaxdp.models.functions import Builtin, Function, Lifted, as_given, as_params, lift, without_nan
 from jaxdp.models.sparse import SparseMDP, set_band
-from jaxdp.models.tabular import Tabular, Term, expect_one_by_one, suits_one_by_one, sum_outcomes
-from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, select
+from jaxdp.models.tabular import Tabular, Term, block_width, expect_one_by_one, suits_one_by_one, sum_outcomes
+from jaxdp.numerics.arrays import eagerly_if_concrete, first_largest, is_traced, select
 from jaxdp.numerics.autodiff import finite
-from jaxdp.numerics.memory import require_indexable, require_memory
+from jaxdp.numerics.memory import MAX_INDEX, require_indexable, require_memory
+from jaxdp.numerics.sharding import compiled
 
 # The most transitions to store for a whole model, and for one policy, whose table is read far more often.
 _TABLE_ENTRIES = 2**22
@@ -34,7 +35,8 @@ class EventMDP(Tabular):
 
     Args:
         step: `step(params, s, a, e) -> (next_state, prob, reward)`, on scalars. It is called on available
-            pairs only. It is static: define it once, and pass what varies through `params`.
+            pairs only. It is traced now, with the globals and arrays that it reads. Pass what varies through
+            `params`, since other numbers inside it need another compilation.
         params: A pytree of arrays, which can be batched and differentiated.
         n_states: S.
         n_actions: A.
@@ -53,14 +55,14 @@ class EventMDP(Tabular):
         Array([0.5, 0.5, 0.5], dtype=float32)
     """
 
-    params: Any
-    _step: Function
+    _params: Any
+    _step: Function | Builtin
     _captured: tuple = ()
     _sizes: tuple[int, int, int]
     _bandwidth: int | None = None
     _guarded: bool = False
     """Whether to keep derivatives away from outcomes that are not finite."""
-    _leaves = ("params", "_captured")
+    _leaves = ("_params", "_captured")
     _static = ("_step", "_sizes", "_bandwidth", "_guarded")
 
     def __init__(
@@ -80,15 +82,19 @@ class EventMDP(Tabular):
         S, A = inputs.count("n_states", n_states), inputs.count("n_actions", n_actions)
         E = inputs.count("n_events", n_events)
         require_indexable(S, A)
+        if E > MAX_INDEX:
+            raise ValueError(f"{E:,} events overflow int32 indices. Merge events that have the same outcome.")
         with eagerly_if_concrete(params):
             params = as_params(params)
-        function, captured, result = lift("step", step, params, *_indices())
-        _check_result(result)
-        vars(self).update(params=params, _step=function, _captured=captured, _sizes=(S, A, E))
+        function, captured = lift("step", step, params, *_indices())
+        if isinstance(function, Function):
+            _check_result(function.result)
+        vars(self).update(_params=params, _step=function, _captured=captured, _sizes=(S, A, E))
         require_memory(
-            8 * S * A * self.dtype.itemsize / jax.device_count(),
-            f"Solving a model of {S:,} states and {A:,} actions",
-            "Use fewer states or actions, or more devices.",
+            (8 * S * A * self.dtype.itemsize + 4 * E // block_width(S * A, E)) / jax.device_count(),
+            f"Solving a model of {S:,} states, {A:,} actions and {E:,} events",
+            "Use fewer states, actions or events, or more devices.",
+            self,
         )
         with eagerly_if_concrete(self, R, mask, terminal, start):
             if R is not None:
@@ -97,12 +103,17 @@ class EventMDP(Tabular):
                 vars(self)["_reward"] = inputs.cast(reward, self.dtype)
             checks.finish(self, mask, terminal, start)
             visible = S > 256 and self._tabulates and not is_traced(self) and "_band" not in vars(self)
-            set_band(self, bandwidth, jax.jit(EventMDP._table)(self) if visible else None)
+            set_band(self, bandwidth, _table(self) if visible else None)
 
     @property
     def step(self) -> Callable:
         """The function that defines the model."""
         return self._step.original
+
+    @property
+    def params(self) -> Any:
+        """What `step` is given first."""
+        return as_given(self._params)
 
     @property
     def n_states(self) -> int:
@@ -119,15 +130,15 @@ class EventMDP(Tabular):
 
     @property
     def dtype(self) -> jnp.dtype:
-        if self._batch_shape:
-            return jax.tree.map(lambda x: x[0], self).dtype
-        result = jax.eval_shape(self._step, self._captured, self.params, *_indices())
-        return inputs.float_dtype(*result[1:], *jax.tree.leaves(self.params))
+        params = self._params
+        if n := len(self._batch_shape):
+            params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[n:], x.dtype), params)
+        return self._step.fitted(self._captured, params, *_indices()).dtype
 
     def _arguments(self) -> dict[str, Any]:
         sizes = dict(zip(("n_states", "n_actions", "n_events"), self._sizes, strict=True))
         return {
-            "step": self.step,
+            "step": Lifted(self._step, self._captured),
             "params": self.params,
             **sizes,
             "R": self._reward,
@@ -139,7 +150,7 @@ class EventMDP(Tabular):
 
     @property
     def _batch_shape(self) -> tuple[int, ...]:
-        return self._step.batch_shape(self.params)
+        return self._step.batch_shape(self._captured, self._params)
 
     @property
     def _reward_by_outcome(self) -> bool:
@@ -160,13 +171,13 @@ class EventMDP(Tabular):
 
             return jnp.vectorize(one)(*index)
 
-        data, index = (self._captured, self.params), [jnp.asarray(x, int) for x in (state, action, event)]
+        data, index = (self._captured, self._params), [jnp.asarray(x, int) for x in (state, action, event)]
         next_state, prob, reward = call(lax.stop_gradient(data) if self._guarded else data, index)
         if self._guarded:
             # A reward such as log(0) has an infinite slope, which would turn its cotangent of zero into NaN. So
             # derivatives are taken with a harmless outcome in its place.
             fine = jnp.isfinite(prob) & jnp.isfinite(reward)
-            first = jnp.unravel_index(jnp.argmax(fine), fine.shape)
+            first = jnp.unravel_index(first_largest(fine.ravel()), fine.shape)
             index = [jnp.where(fine, x, jnp.broadcast_to(x, fine.shape)[first]) for x in index]
             moving = call(select(fine.any(), data, lax.stop_gradient(data)), index)
             prob, reward = jnp.where(fine, moving[1], prob), jnp.where(fine, moving[2], reward)
@@ -181,8 +192,8 @@ class EventMDP(Tabular):
             live &= ~self.terminal[:, None]
         if self._reward is not None:
             live &= self._reward != -jnp.inf
-        spare_state = jnp.argmax(live.any(1))
-        spare_action = jnp.argmax(live[spare_state])
+        spare_state = first_largest(live.any(1))
+        spare_action = first_largest(live[spare_state])
         keep = live[state, action]
         return jnp.where(keep, state, spare_state), jnp.where(keep, action, spare_action)
 
@@ -232,14 +243,17 @@ class EventMDP(Tabular):
         pairs = self._available(jnp.arange(S)[:, None], actions.reshape(S, -1))
         slots = jnp.broadcast_arrays(*pairs, weights.reshape(S, -1))
         sizes = (S, 1, E * slots[0].shape[1])
-        chain = EventMDP._unchecked(params=(self, slots), _step=Function(_mixed_step), _sizes=sizes)
+        chain = EventMDP._unchecked(_params=(self, slots), _step=Builtin(_mixed_step, self.dtype), _sizes=sizes)
         return chain._tabulated() if S * sizes[2] <= _CHAIN_ENTRIES else chain
 
     def _follow_pays(self, deterministic: bool) -> bool:
         return deterministic
 
     def _cleaned(self) -> Self:
-        return self._with(params=without_nan(self.params), _captured=without_nan(self._captured), _guarded=True)
+        return self._with(_params=without_nan(self._params), _captured=without_nan(self._captured), _guarded=True)
+
+
+_table = compiled()(EventMDP._table)
 
 
 def _mixed_step(params: Any, s: Array, _: Array, event: Array) -> tuple[Array, Array, Array]:

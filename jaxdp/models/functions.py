@@ -1,116 +1,192 @@
-"""Users' functions as static parts of a model."""
+"""Users' functions, and their parameters, as parts of a model."""
 
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Literal, jaxprs_in_params
 
-from jaxdp.numerics.arrays import is_float, is_traced
+from jaxdp.models import inputs
+from jaxdp.models.program import Program, Type, as_traced, trace
+from jaxdp.numerics.arrays import is_float
 from jaxdp.numerics.autodiff import overwrite
+from jaxdp.numerics.exporting import exportable
+from jaxdp.numerics.modes import plain_modes
 
 
-class Function:
-    """A user's function of `(params, *arguments)`, as it was when its model was built.
+@exportable
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Static:
+    """A function among the parameters, such as a network's activation. It is part of the pytree's structure."""
 
-    It is traced then, and that trace is what runs. Otherwise a global that it reads could change under the
-    model, or a rebuilt model could reuse a program compiled with the old one. Traced values that it closes over
-    are lifted out, since inside they would be hidden from the derivative and batching rules.
-    """
-
-    def __init__(self, original: Callable, traced: Any = None, result: Any = None) -> None:
-        self.original, self.inputs, self.fingerprint = original, None, None
-        if traced is not None:
-            self.body, self.result = traced.jaxpr, jax.tree.structure(result)
-            self.inputs = [(x.shape, x.dtype) for x in traced.in_avals]
-            self.constants = [None if is_traced(x) else x for x in traced.consts]
-            self.fingerprint = hash((*_operations(self.body), *map(_digest, self.constants)))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Function) and (self.original, self.fingerprint) == (other.original, other.fingerprint)
-
-    def __hash__(self) -> int:
-        return hash(self.fingerprint)
-
-    def __reduce__(self) -> tuple:
-        return Function, (self.original,)
-
-    def __deepcopy__(self, _: Any) -> "Function":
-        return self
-
-    def __call__(self, captured: tuple, params: Any, *arguments: Array) -> Any:
-        leaves = jax.tree.leaves((params, arguments))
-        # `tree.map` can give a model other shapes or dtypes than it was traced with.
-        if not captured and self.inputs != [(x.shape, x.dtype) for x in leaves]:
-            return _precisely(self.original)(params, *arguments)
-        lifted = iter(captured)
-        constants = [next(lifted) if x is None else x for x in self.constants]
-        return jax.tree.unflatten(self.result, jax.core.eval_jaxpr(self.body, constants, *leaves))
-
-    def batch_shape(self, params: Any) -> tuple[int, ...]:
-        """The leading axes that `params` has gained, as when models are stacked."""
-        pairs = zip(jax.tree.leaves(params), self.inputs or [], strict=False)
-        return next((x.shape[: x.ndim - len(shape)] for x, (shape, _) in pairs if x.ndim > len(shape)), ())
-
-
-def _precisely(fn: Callable) -> Callable:
-    @functools.wraps(fn)
-    def precise(*args: Any) -> Any:
-        with jax.default_matmul_precision("highest"):
-            return fn(*args)
-
-    return precise
-
-
-def _digest(x: Any) -> int | None:
-    if x is None or jax.dtypes.issubdtype(jnp.result_type(x), jax.dtypes.prng_key):
-        return None if x is None else _digest(jax.random.key_data(x))
-    return hash(np.asarray(x).tobytes())
-
-
-def _operations(jaxpr: Any) -> Iterator[Any]:
-    """What a trace does and the numbers written in it, but not its dtypes."""
-    for variable in (*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)):
-        if isinstance(variable, Literal):
-            yield repr(np.asarray(variable.val).tolist())
-    for equation in jaxpr.eqns:
-        if equation.primitive.name != "convert_element_type":
-            yield equation.primitive.name, *(x for x in jax.tree.leaves(equation.params) if isinstance(x, int | float))
-        for inner in jaxprs_in_params(equation.params):
-            yield from _operations(inner)
-
-
-def lift(name: str, original: Callable, params: Any, *arguments: jax.ShapeDtypeStruct) -> tuple[Function, tuple, Any]:
-    """Traces a function. Returns it, the traced values that it closes over, and the shapes of its result."""
-    if not callable(original):
-        raise TypeError(f"{name} must be a function, but is {type(original).__name__}.")
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type), params)
-    try:
-        traced, result = jax.make_jaxpr(_precisely(original), return_shape=True)(shapes, *arguments)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        error.add_note(
-            f"JAX traces `{name}`, so its arguments have no values yet. Use jnp.where in place of `if`, jnp.maximum "
-            "in place of `max`, and index only JAX arrays, such as those in `params`."
-        )
-        raise
-    return Function(original, traced, result), tuple(filter(is_traced, traced.consts)), result
+    function: Callable = dataclasses.field(metadata={"static": True})
 
 
 def as_params(params: Any) -> Any:
     """A pytree with every leaf a JAX array, so that traced indices can be used on it."""
-    for leaf in jax.tree.leaves(params):
-        if not isinstance(leaf, jax.Array | np.ndarray | np.number | np.bool_ | int | float):
+
+    def leaf(x: Any) -> Any:
+        if isinstance(x, jax.Array):
+            return x
+        if callable(x):
+            return Static(x)
+        if not isinstance(x, np.ndarray | np.number | np.bool_ | int | float):
             raise TypeError(
-                f"params must be a pytree of arrays and numbers, but holds a {type(leaf).__name__}. Close "
-                "over anything else in the function."
+                f"params must be a pytree of arrays and numbers, but holds a {type(x).__name__}. Close over "
+                "anything else in the function."
             )
-    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.array(x), params)
+        inputs.refuse_masked("An array in params", x)
+        inputs.require_room(x)
+        return jnp.array(x)
+
+    return jax.tree.map(leaf, params)
+
+
+def as_given(params: Any) -> Any:
+    """The inverse of `as_params`, as far as structure goes."""
+    return jax.tree.map(
+        lambda x: x.function if isinstance(x, Static) else x, params, is_leaf=lambda x: isinstance(x, Static)
+    )
 
 
 def without_nan(tree: Any) -> Any:
     """The tree with 0 for NaN. Infinities can mean something to a user's function, so they stay."""
     return jax.tree.map(lambda x: overwrite(x, jnp.isnan(x), 0.0) if is_float(x) else x, tree)
+
+
+class _Signature(NamedTuple):
+    """All that a trace of `function(params, *arguments)` depends on, besides the function."""
+
+    structure: Any
+    types: tuple[Type, ...]
+    weak: tuple[bool, ...]
+    x64: bool
+
+    @classmethod
+    def of(cls, params: Any, *arguments: Any) -> "_Signature":
+        leaves, structure = jax.tree.flatten((params, *arguments))
+        weak = tuple(jax.typeof(x).weak_type for x in leaves)
+        return cls(structure, tuple(map(Type.of, leaves)), weak, jnp.result_type(float) == jnp.float64)
+
+    def examples(self) -> Any:
+        leaves = (jax.ShapeDtypeStruct(*x, weak_type=weak) for x, weak in zip(self.types, self.weak, strict=True))
+        return self.structure.unflatten(leaves)
+
+    def serves(self, other: "_Signature") -> bool:
+        """Whether a trace for this signature can run on the other, with its integers cast."""
+        if self.structure != other.structure or self.x64 > other.x64:
+            return False
+        n_params = self.structure.children()[0].num_leaves
+        return all(
+            own == new or (place >= n_params and not is_float(own))
+            for place, (own, new) in enumerate(zip(self.types, other.types, strict=True))
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Function:
+    """A user's function of `(params, *arguments)`, as it was when its model was built.
+
+    It is traced then, and that trace is what runs, is compared and is pickled. So a global that it reads cannot
+    change under the model, and two functions share compiled programs exactly when they compute alike. Traced values
+    that it closes over are lifted out, since inside they would be hidden from the derivative and batching rules.
+    """
+
+    program: Program
+    dtype: jnp.dtype
+    """The widest float among the parameters and the results."""
+    name: str = dataclasses.field(compare=False)
+    original: Callable = dataclasses.field(compare=False)
+    signature: _Signature = dataclasses.field(compare=False)
+    result: Any = dataclasses.field(compare=False)
+    """The shapes and dtypes of the result."""
+    _others: dict = dataclasses.field(compare=False, default_factory=dict)
+
+    def __deepcopy__(self, _: Any) -> "Function":
+        return self
+
+    def __call__(self, captured: tuple, params: Any, *arguments: Any) -> list[Array]:
+        """The leaves of the result."""
+        program = self.fitted(captured, params, *arguments).program
+        leaves = map(as_traced, jax.tree.leaves((captured, params, arguments)), program.inputs)
+        return list(map(jnp.asarray, program(*leaves)))
+
+    def fitted(self, captured: tuple, params: Any, *arguments: Any) -> "Function":
+        """The function for these inputs. `tree.map` can give a model other shapes or dtypes than it was built with."""
+        signature = _Signature.of(params, *arguments)
+        if captured or self.signature.serves(signature):
+            return self
+        if signature not in self._others:
+            self._others[signature] = self.traced_again(signature).function
+        return self._others[signature]
+
+    def traced_again(self, signature: _Signature) -> "Lifted":
+        if _lift(self.name, self.original, self.signature).function != self:
+            raise ValueError(
+                f"`{self.name}` must be traced again for parameters of another shape or dtype, but something that it "
+                f"reads, such as a global, has changed since the model was built. Restore that, or accept the change "
+                f"with mdp.replace({self.name}=mdp.{self.name}, ...)."
+            )
+        return _lift(self.name, self.original, signature)
+
+    def batch_shape(self, captured: tuple, params: Any) -> tuple[int, ...]:
+        """The leading axes that the inputs have gained, as when models are stacked."""
+        pairs = zip(jax.tree.leaves((captured, params)), self.program.inputs, strict=False)
+        return next((x.shape[: x.ndim - len(own.shape)] for x, own in pairs if x.ndim > len(own.shape)), ())
+
+
+@dataclasses.dataclass(frozen=True)
+class Builtin:
+    """One of the package's own functions, in the place of a `Function`. It reads no global, so needs no trace."""
+
+    original: Callable
+    dtype: jnp.dtype
+
+    def __call__(self, _: tuple, params: Any, *arguments: Any) -> list[Array]:
+        return jax.tree.leaves(self.original(params, *arguments))
+
+    def fitted(self, *_: Any) -> "Builtin":
+        return self
+
+    def batch_shape(self, *_: Any) -> tuple[int, ...]:
+        return ()
+
+
+class Lifted(NamedTuple):
+    function: Any
+    """A `Function` or a `Builtin`."""
+    captured: tuple
+    """The traced values that it closes over."""
+
+
+def lift(name: str, given: Callable | Lifted, params: Any, *arguments: jax.ShapeDtypeStruct) -> Lifted:
+    """Traces a function, unless it comes from a model that is being copied and its trace still serves."""
+    signature = _Signature.of(params, *arguments)
+    if isinstance(given, Lifted):
+        function = given.function
+        keep = isinstance(function, Builtin) or function.signature.serves(signature)
+        return given if keep else function.traced_again(signature)
+    if not callable(given):
+        raise TypeError(f"{name} must be a function, but is {type(given).__name__}.")
+    return _lift(name, given, signature)
+
+
+@plain_modes()
+def _lift(name: str, original: Callable, signature: _Signature) -> Lifted:
+    params, *arguments = signature.examples()
+    with jax.enable_x64(signature.x64):
+        try:
+            # JAX keeps the trace of a function that it has seen, with the globals of that time. This one is new.
+            program, captured, result = trace(lambda p, *rest: original(as_given(p), *rest), params, *arguments)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+            error.add_note(
+                f"JAX traces `{name}`, so its arguments have no values yet. Use jnp.where in place of `if`, "
+                "jnp.maximum in place of `max`, and index only JAX arrays, such as those in `params`."
+            )
+            raise
+        dtype = inputs.float_dtype(*jax.tree.leaves((result, params)))
+    return Lifted(Function(program, dtype, name, original, signature, result), captured)

@@ -3,12 +3,13 @@
 A search takes one product for each step of the longest shortest path.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.models.chain import Chain
+from jaxdp.models.chain import Chain, Map
 from jaxdp.numerics.autodiff import transpose
 from jaxdp.numerics.equation import least_leak
 
@@ -28,10 +29,15 @@ def reach(step: Callable[[Array], Array], seed: Array, dtype: jnp.dtype, active:
     return fixed_point(lambda states: states | (step(states.astype(dtype)) > 0), seed, active)
 
 
-def stride(chain: Chain) -> Callable[[Array], Array]:
-    """A map with the same reach as P. For a banded chain it is the inverse, which covers a long stretch at once."""
-    dtype = chain.leak.dtype
-    return chain.factor(jnp.array(least_leak(dtype), dtype)) if chain.model._band else chain.transition()
+def strides(chain: Chain) -> tuple[Map, Map]:
+    """Maps with the same reach as P and its transpose. In a band they are inverses, which cover a long stretch."""
+    forward, backward = chain.edges(), chain.edges(transposed=True)
+    if not chain.model._band:
+        return forward, backward
+    like = chain.prepared.R[:, 0]
+    inverse = chain.factor(jnp.array(least_leak(like.dtype), like.dtype))
+    either = functools.partial(lax.cond, chain.prepared.in_band)
+    return functools.partial(either, inverse, forward), functools.partial(either, transpose(inverse, like), backward)
 
 
 def recurrent_classes(chain: Chain, active: Array) -> Array:
@@ -42,7 +48,7 @@ def recurrent_classes(chain: Chain, active: Array) -> Array:
     """
     n, dtype = len(chain.ended), chain.leak.dtype
     index = jnp.arange(n, dtype=jnp.int32)
-    step = stride(chain)
+    step, back = strides(chain)
 
     def elect(bit: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         alive, label = state
@@ -53,5 +59,5 @@ def recurrent_classes(chain: Chain, active: Array) -> Array:
 
     bits = jnp.where(active, (n - 1).bit_length(), 0).astype(jnp.int32)
     alive, label = lax.fori_loop(jnp.int32(0), bits, elect, (jnp.full(n, active), jnp.zeros_like(index)))
-    recurrent = reach(transpose(step, jnp.zeros(n, dtype)), alive & (label == index), dtype, active)
+    recurrent = reach(back, alive & (label == index), dtype, active)
     return jnp.where(recurrent, label, -1)

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxdp.numerics.arrays import eagerly_if_concrete, is_float, is_traced
 from jaxdp.numerics.autodiff import overwrite
+from jaxdp.numerics.memory import require_memory
 
 SUM_TOLERANCE = 1e-4
 
@@ -22,6 +23,7 @@ def as_array(name: str, x: Any) -> Any:
             raise ValueError(f"{name} is a SciPy sparse matrix. Use jaxdp.from_scipy(P, R).")
         if hasattr(x, "error_bound"):
             raise ValueError(f"{name} is a whole Solution. Pass its `.policy` or its `.value`.")
+        refuse_masked(name, x)
         try:
             x = jnp.asarray(x) if is_traced(x) else np.asarray(x)
         except ValueError as error:
@@ -31,15 +33,38 @@ def as_array(name: str, x: Any) -> Any:
     return x
 
 
+def refuse_masked(name: str, x: Any) -> None:
+    """Raises ValueError if a NumPy masked array in `x` hides anything, since converting it would drop the mask."""
+    # Rows of plain numbers are not searched: NumPy turns a masked number into NaN, which is refused later.
+    if isinstance(x, list | tuple) and x and not isinstance(x[0], int | float):
+        for part in x:
+            refuse_masked(name, part)
+    elif isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
+        raise ValueError(
+            f"{name} is a NumPy masked array, and what its masked entries mean is unknown. Fill them, as in "
+            "R.filled(-np.inf) for unavailable actions or P.filled(0), or pass `mask`, which is True where available."
+        )
+
+
 def float_dtype(*inputs: Any) -> jnp.dtype:
     """The widest float type among the inputs, at least float32. Lists and integers follow the others."""
     typed = [x.dtype for x in inputs if hasattr(x, "dtype") and is_float(x) and not getattr(x, "weak_type", False)]
     return jnp.result_type(jnp.float32, *map(jax.dtypes.canonicalize_dtype, typed)) if typed else jnp.result_type(float)
 
 
+def require_room(x: Any, dtype: Any = None) -> None:
+    """Refuses to copy a host array that cannot fit. One that is broadcast or mapped from a file takes no memory yet."""
+    if isinstance(x, np.ndarray):
+        size = x.size * np.dtype(jax.dtypes.canonicalize_dtype(x.dtype) if dtype is None else dtype).itemsize
+        require_memory(size, f"An array of shape {x.shape}", "Use a kind of model that computes its transitions.")
+
+
 def cast(x: Any, dtype: Any) -> Array:
     """A JAX array of this type. Host memory is copied, since its owner could change it later."""
-    return jnp.asarray(x, dtype) if isinstance(x, jax.Array) else jnp.array(x, dtype)
+    if isinstance(x, jax.Array):
+        return jnp.asarray(x, dtype)
+    require_room(x, dtype)
+    return jnp.array(x, dtype)
 
 
 def probabilities(x: Any, dtype: Any) -> Array:
@@ -69,6 +94,7 @@ def count(name: str, value: Any, least: int = 1) -> int:
 def indices(x: Any) -> Array:
     """Casts to int32 so that an index out of range stays so."""
     if x.dtype.itemsize > 4:
+        require_room(x, x.dtype)
         x = x.clip(-(2**31) if x.dtype.kind == "i" else 0, 2**31 - 1)
     return cast(x, jnp.int32)
 
@@ -141,7 +167,7 @@ class Discount(NamedTuple):
 
     def cast(self, dtype: Any) -> tuple["Discount", Array]:
         """The discount as finite arrays, and whether it is in range."""
-        valid = (self.gamma >= 0) & (self.leak >= 0)
+        valid = jnp.logical_and(self.gamma >= 0, self.leak >= 0)
         return Discount(*(overwrite(jnp.asarray(x, dtype), ~valid, 0.5) for x in self)), valid
 
 

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from jaxdp.models.base import Model, Survey, survey
+from jaxdp.models.evaluation import without_noise
 from jaxdp.models.inputs import SUM_TOLERANCE
 from jaxdp.numerics.autodiff import guarded
 
@@ -18,6 +19,10 @@ class Prepared(NamedTuple):
     mass: Float[Array, "S A"]
     reward_error: Float[Array, "S A"] | None
     terminal: Bool[Array, " S"]
+    terms: Array
+    """How many roundings of the values' size can add up in `mean`."""
+    in_band: Array
+    """Whether the model has a band, and keeps to it."""
 
     @property
     def live(self) -> Bool[Array, "S A"]:
@@ -49,13 +54,26 @@ class Prepared(NamedTuple):
         sums = guarded(lambda a: a[0]._expect(a[1]), lambda a: (a[0]._cleaned(), a[1]), (self.model, v))
         return self.normalise(sums)
 
+    def chance(self, states: Bool[Array, " S"]) -> Float[Array, "S A"]:
+        """The probability of moving into these states. For graph searches, rounding noise is no transition."""
+        x, magnitudes = states.astype(self.R.dtype), self.model._magnitudes()
+        return (
+            self.mean(x) if magnitudes is None else without_noise(self.mean(x), self._replace(model=magnitudes).mean(x))
+        )
+
+    def jumps(self, place: Array, pairs: Bool[Array, "S A"]) -> Array:
+        """Whether any of these pairs can move by more than one place, however rarely. A negative place is exempt."""
+        model, place = lax.stop_gradient((self.model, place))
+        pairs &= self.live
+        return lax.cond(pairs.any(), lambda: (model._jumps(place) & pairs).any(), lambda: jnp.array(False))
+
     def action_values(self, v: Float[Array, " S"], gamma: Array | float) -> Float[Array, "S A"]:
         return self.R + gamma * self.mean(v)
 
 
 def prepare(model: Model, checked: Survey | None = None, *, compact: bool = True) -> Prepared:
     """Surveys the model, unless the survey made when it was built is given."""
-    mass, R, reward_error = checked or survey(model)
+    mass, R, reward_error, terms = checked or survey(model)
     if model.mask is not None:
         R = jnp.where(model.mask, R, -jnp.inf)
     terminal = jnp.zeros(model.n_states, bool)
@@ -64,7 +82,10 @@ def prepare(model: Model, checked: Survey | None = None, *, compact: bool = True
         R = jnp.where(terminal[:, None], 0, R)
     if compact and model._tabulates:
         model = guarded(lambda model: model._tabulated(), lambda model: model._cleaned(), model)
-    prepared = Prepared(model, R, mass, None, terminal)
+    terms = jnp.asarray(model._product_terms if terms is None else jnp.maximum(terms, model._product_terms), R.dtype)
+    prepared = Prepared(model, R, mass, None, terminal, terms, jnp.array(False))
+    if compact and model._band:
+        prepared = prepared._replace(in_band=~prepared.jumps(model._band.blocks(model.n_states), prepared.live))
     if reward_error is not None:
         return prepared._replace(reward_error=jnp.where(prepared.live, reward_error, 0))
     return prepared

@@ -176,7 +176,7 @@ class SparseMDP(Tabular):
     def _cleaned(self) -> Self:
         return self._with(prob=finite(self.prob))
 
-    def _in_float32(self) -> Self:
+    def _roughly(self) -> Self:
         return self._with(prob=self.prob.astype(jnp.float32))
 
     def _matrix(self) -> Array:

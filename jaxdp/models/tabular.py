@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Float
 
 from jaxdp.models.base import Differences, Model, Outcomes, Survey
-from jaxdp.numerics.arrays import roundoff, take, two_sum
+from jaxdp.numerics.arrays import is_nonzero, least_payment, roundoff, take, two_sum
 from jaxdp.numerics.autodiff import finite, overwrite
 
 Term = Callable[[Outcomes], Any]
@@ -117,15 +118,29 @@ class Tabular(Model):
 
         return self._sum(checked)
 
+    def _jumps(self, place: Array) -> Array:
+        def far(o: Outcomes) -> Array:
+            here, there = self._at_origin(place, o), take(place, o.next_state)
+            return (is_nonzero(o.prob) & (jnp.minimum(here, there) >= 0) & (jnp.abs(there - here) > 1)).astype(
+                self.dtype
+            )
+
+        return self._sum(far) > 0
+
     def _survey(self) -> Survey:
         if not self._reward_by_outcome:
             return Survey(self._mass(), self._reward, None)
+
+        least = least_payment(self.dtype)
 
         def terms(o: Outcomes) -> tuple[Array, ...]:
             assert o.reward is not None
             paid = o.prob * finite(o.reward)
             special = jnp.where((o.prob > 0) & ~jnp.isfinite(o.reward), o.reward, 0)
-            return paid, *lax.stop_gradient((jnp.abs(paid), special, (paid != 0).astype(paid.dtype)))
+            pays = is_nonzero(o.prob) & is_nonzero(finite(o.reward))
+            # A payment too small for the dtype keeps its sign, which at a discount of 1 decides what a cycle earns.
+            paid = overwrite(paid, pays & (jnp.abs(paid) < least), lax.stop_gradient(jnp.copysign(least, o.reward)))
+            return paid, *lax.stop_gradient((jnp.abs(paid), special, pays.astype(paid.dtype)))
 
         mass = self._mass()
         paid, size, special, count = self._sum(terms)
@@ -135,7 +150,26 @@ class Tabular(Model):
         fair = (jnp.abs(mean) <= 4 * u * size) & (size > 0)
         mean = overwrite(mean, fair | (special != 0), special)
         error = u * ((jnp.minimum(count, self._terms) + 6) * size + self._terms * jnp.abs(finite(mean)))
-        return Survey(mass, mean, lax.stop_gradient(error))
+        return Survey(mass, mean, lax.stop_gradient(error + count * least))
+
+    def _net_inflow(self, y: Float[Array, " S"]) -> Float[Array, " S"]:
+        """What flows into each state of a one-action model, less what flows out, when the states hold `y`.
+
+        Each flow is split into a multiple of one small unit, whose sums are exact, and a remainder. So rounding
+        neither makes nor loses mass, which a slow chain would amplify.
+        """
+        ceiling = 4 * jnp.abs(y).sum()
+
+        def across(x: Array) -> Array:
+            def term(o: Outcomes) -> Array:
+                flow = o.prob * self._at_origin(y, o)
+                coarse = (flow + ceiling) - ceiling
+                changes = [take(part, o.next_state) - self._at_origin(part, o) for part in x]
+                return coarse * changes[0] + (flow - coarse) * changes[1]
+
+            return self._sum(term).sum()
+
+        return jax.grad(across)(jnp.zeros((2, len(y)), y.dtype)).sum(0)
 
     def _differences(self, high: Array, low: Array) -> Differences:
         def terms(o: Outcomes) -> tuple[Array, ...]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,15 +10,28 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxdp.numerics.modes import plain_modes
+
+# A float32 sum of more terms than this could lose 1e-4 of its size.
+LONG_SUM = 1024
+
 
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is a tracer, so that its value cannot be inspected."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def eagerly_if_concrete(*trees: Any) -> contextlib.AbstractContextManager:
+def is_spread(*trees: Any) -> bool:
+    """Whether any leaf lies on a mesh of several devices, among which the compiler may divide it."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(trees))
+    return any(size > 1 and name not in mesh.manual_axes for mesh in meshes for name, size in mesh.shape.items())
+
+
+@contextlib.contextmanager
+def eagerly_if_concrete(*trees: Any) -> Iterator[None]:
     """A context in which work on concrete input is done at once, even inside a caller's `jit`."""
-    return contextlib.nullcontext() if is_traced(*trees) else jax.core.eval_context()
+    with plain_modes(), contextlib.nullcontext() if is_traced(*trees) else jax.core.eval_context():
+        yield
 
 
 def is_float(x: Any) -> bool:
@@ -28,6 +42,23 @@ def is_float(x: Any) -> bool:
 def roundoff(dtype: DTypeLike) -> float:
     """The unit roundoff u: one operation has a relative error of at most u."""
     return float(jnp.finfo(dtype).eps) / 2
+
+
+def least_payment(dtype: DTypeLike) -> Any:
+    """What a reward that underflows is rounded up to. It survives division by a row's sum."""
+    return 2 * jnp.finfo(dtype).tiny
+
+
+def is_nonzero(x: Array) -> Array:
+    """`x != 0`, also for subnormal numbers, which a CPU's arithmetic takes for 0."""
+    bits = lax.bitcast_convert_type(lax.stop_gradient(x), f"uint{8 * x.dtype.itemsize}")
+    # The even factor drops the sign. The compiler would turn a plain test of the bits back into one of the float.
+    return (x != 0) | (6 * bits > 4)
+
+
+def is_subnormal(x: Array) -> Array:
+    """Whether each entry lies between 0 and the least normal number."""
+    return is_nonzero(x) & (jnp.abs(x) < jnp.finfo(x.dtype).tiny)
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -49,9 +80,14 @@ def take(v: Array, index: Array) -> Array:
 def pick(table: Array, column: Array) -> Array:
     """`table[s, column[s]]` for every row s."""
     S, A = table.shape[:2]
-    if jax.device_count() > 1:  # This form is slower, but keeps rows that are sharded where they are.
+    if is_spread(table, column):  # This form is slower, but keeps rows that are sharded where they are.
         return jax.vmap(take)(table, column)
     return take(table.reshape(S * A, *table.shape[2:]), jnp.arange(S, dtype=jnp.int32) * A + column.clip(0, A - 1))
+
+
+def first_largest(x: Array, axis: int = 0) -> Array:
+    """`argmax` as int32. An int64 one, traced in a 64-bit part of a 32-bit program, cannot be compiled."""
+    return lax.argmax(x, axis, jnp.int32)
 
 
 def extremes(x: Array) -> tuple[Array, Array]:

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxdp.numerics.arrays import is_float
+from jaxdp.numerics.modes import plain_modes
 
 Tree = TypeVar("Tree")
 Pushforward = Callable[[Callable[[Any], Any]], Any]
@@ -48,6 +49,7 @@ def implicit(tangent: Callable[[Any, Tree, Any, Pushforward], Tree], params: Any
         return root
 
     @partial(attach.defjvp, symbolic_zeros=True)
+    @plain_modes()
     def attach_jvp(primals: Any, tangents: Any) -> tuple[Tree, Tree]:
         params, _, aux = primals
         root = attach(*primals)
@@ -74,6 +76,7 @@ def guarded(fn: Callable[[Any], Tree], clean: Callable[[Any], Any], args: Any) -
         return fn(args)
 
     @partial(run.defjvp, symbolic_zeros=True)
+    @plain_modes()
     def run_jvp(primals: Any, tangents: Any) -> tuple[Tree, Tree]:
         return run(*primals), _push(primals[0], _moving(tangents[0]), lambda args: fn(clean(args)))
 

@@ -13,9 +13,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxdp.numerics.arrays import take
+from jaxdp.numerics.arrays import is_spread, take
+from jaxdp.numerics.modes import plain_modes
 
 State = TypeVar("State")
+
+# A CPU is fastest while a chunk of a batch stays in cache; an accelerator needs enough work to fill it.
+_CPU_CHUNK_BYTES = 2**23
+_ACCELERATOR_CHUNK_BYTES = 2**30
 
 
 def _axes(batched: Any) -> Any:
@@ -30,9 +35,19 @@ def _members(args: Any, batched: Any, index: Array) -> Any:
     return jax.tree.map(lambda x, flag: take(x, index) if flag else x, args, batched)
 
 
-def _chunk_bytes() -> int:
-    # A CPU is fastest while a chunk stays in cache; an accelerator needs enough work to fill it.
-    return 2**23 if jax.default_backend() == "cpu" else 2**30
+def _in_chunks(run: Callable[..., State], n: Any, member_bytes: int, *args: Any) -> State:
+    """`run(size, *args)`, with chunks of a size that suits the platform that the program is compiled for."""
+    if jax.export.is_symbolic_dim(n):  # An exported batch of unknown size.
+        return run(n, *args)
+
+    def size(chunk_bytes: int) -> int:
+        n_chunks = -(-n // max(1, chunk_bytes // member_bytes))
+        return -(-n // n_chunks)
+
+    on_cpu, elsewhere = size(_CPU_CHUNK_BYTES), size(_ACCELERATOR_CHUNK_BYTES)
+    if on_cpu == elsewhere:
+        return run(on_cpu, *args)
+    return lax.platform_dependent(*args, cpu=partial(run, on_cpu), default=partial(run, elsewhere))
 
 
 def where_needed(
@@ -53,12 +68,14 @@ def where_needed(
         args: What else the step reads.
         member_bytes: The working memory of one member, given a pytree that says which `args` are batched.
     """
+    update = jax.jit(update)  # Traced once, alone and for every size of chunk.
 
     @custom_vmap
     def run(needed: Array, state: State, args: Any) -> State:
         return lax.cond(needed, update, lambda state, _: state, state, args)
 
     @run.def_vmap
+    @plain_modes()
     def run_batch(n: int, batched: Any, needed: Array, state: State, args: Any) -> tuple[State, Any]:
         needed, state = jax.tree.map(
             lambda x, flag: x if flag else jnp.broadcast_to(x, (n, *jnp.shape(x))),
@@ -68,16 +85,16 @@ def where_needed(
         if n == 0:
             return state, _all_batched(state)
         each = member_bytes(batched[2])
-        size = max(1, min(n, _chunk_bytes() // each))
-        in_chunks = partial(_update_in_chunks, update, size, batched[2])
+        in_chunks = partial(_in_chunks, partial(_update_in_chunks, update, batched[2]), n, each)
         # Going through `where_needed` again keeps the memory bounded under a second `vmap`.
-        state = where_needed(in_chunks, needed.any(), state, (needed, args), lambda _: size * each)
+        whole = _ACCELERATOR_CHUNK_BYTES if jax.export.is_symbolic_dim(n) else n * each
+        state = where_needed(in_chunks, needed.any(), state, (needed, args), lambda _: whole)
         return state, _all_batched(state)
 
     return run(*jax.tree.map(jnp.asarray, (needed, state, args)))
 
 
-def _update_in_chunks(update: Callable, size: int, batched: Any, state: State, inputs: Any) -> State:
+def _update_in_chunks(update: Callable, batched: Any, size: int, state: State, inputs: Any) -> State:
     needed, args = inputs
     queue = jnp.argsort(~needed)
     count = needed.sum()
@@ -107,20 +124,23 @@ def knowing_batch(fn: Callable[..., State], *args: Any, member_bytes: Callable[[
         return fn(None, *args)
 
     @run.def_vmap
+    @plain_modes()
     def run_batch(n: int, batched: Any, *args: Any) -> tuple[State, Any]:
-        # With several devices the batch may be divided among them, and slicing it would undo that.
-        whole = member_bytes is None or jax.device_count() > 1
-        n_chunks = 1 if whole else min(n, -(-n * member_bytes(batched) // _chunk_bytes()))  # type: ignore[misc]
-        size = -(-n // n_chunks) if n_chunks > 1 else n
-        together = jax.vmap(partial(fn, batched), tuple(_axes(batched)), axis_size=size)
-        if n_chunks <= 1:
-            out = together(*args)
-        elif size == 1:
-            out = lax.map(lambda i: fn(None, *_members(args, tuple(batched), i)), jnp.arange(n))
-        else:
+        member = jax.jit(partial(fn, batched))  # Traced once, whatever the sizes of chunk.
+
+        def in_chunks(size: int, *args: Any) -> State:
+            together = jax.vmap(member, tuple(_axes(batched)), axis_size=size)
+            if size == n:
+                return together(*args)
+            if size == 1:
+                return lax.map(lambda i: fn(None, *_members(args, tuple(batched), i)), jnp.arange(n))
             chunks = jnp.minimum(jnp.arange(n + -n % size), n - 1).reshape(-1, size)
             out = lax.map(lambda members: together(*_members(args, tuple(batched), members)), chunks)
-            out = jax.tree.map(lambda x: x.reshape(chunks.size, *x.shape[2:])[:n], out)
+            return jax.tree.map(lambda x: x.reshape(chunks.size, *x.shape[2:])[:n], out)
+
+        # Slicing a batch that is divided among devices would undo the division.
+        whole = member_bytes is None or n == 0 or is_spread(args)
+        out = in_chunks(n, *args) if whole else _in_chunks(in_chunks, n, member_bytes(batched), *args)  # type: ignore[misc]
         return out, _all_batched(out)
 
     return run(*args)

@@ -6,6 +6,7 @@ LU loses a factor of 1 / leak. The diagonal of Q is not read.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -119,45 +120,56 @@ def probed(step: Solver, leak: Array, width: int, place: Array | None) -> Solver
     probes = lax.map(lambda k: arrange(step((column == k).astype(leak.dtype))), jnp.arange(3 * width))
     probes = probes.reshape(3, width, n_blocks, width).transpose(2, 0, 3, 1)
     below, within, above = (pick(probes, (jnp.arange(n_blocks) + shift) % 3) for shift in (-1, 0, 1))
-    # A CPU runs a long loop of tiny steps well. An accelerator pays a launch for each.
-    method = in_sequence if jax.default_backend() == "cpu" else by_halves
-    solve = method(below, within, above, arrange(leak, 1).reshape(n_blocks, width))
+    blocks = below, within, above, arrange(leak, 1).reshape(n_blocks, width)
+    # A CPU runs a long loop of tiny steps well. An accelerator pays a launch for each. The factors that the
+    # program's platform does not read are dropped when it is compiled.
+    solve = partial(lax.platform_dependent, cpu=in_sequence(*blocks), default=by_halves(*blocks))
     return lambda b: solve(arrange(b))[:n] if place is None else take(solve(arrange(b)), place)
+
+
+def _halves(x: Array, padding: float = 0) -> tuple[Array, Array]:
+    x = jnp.pad(x, [(0, len(x) % 2)] + [(0, 0)] * (x.ndim - 1), constant_values=padding)
+    return x[::2], x[1::2]
+
+
+def _previous(x: Array) -> Array:
+    return jnp.roll(x, 1, axis=0)  # What wraps round meets the zeros of the first `below`.
 
 
 def by_halves(below: Array, within: Array, above: Array, leak: Array) -> Solver:
     """Cyclic reduction: eliminates every other block at once, which leaves half as many. See `in_sequence`."""
-    n, m = leak.shape
-    if n == 1:
-        only = inverse(within[0], leak[0])
-        return lambda b: _apply(only, b)
-    product, apply = jax.vmap(_product), jax.vmap(_apply)
+    return partial(_solve_by_halves, *_factor_by_halves(below, within, above, leak))
 
-    def halves(x: Array, padding: float = 0) -> tuple[Array, Array]:
-        x = jnp.pad(x, [(0, n % 2)] + [(0, 0)] * (x.ndim - 1), constant_values=padding)
-        return x[::2], x[1::2]
 
-    def previous(x: Array) -> Array:
-        return jnp.roll(x, 1, axis=0)  # What wraps round meets the zeros of the first `below`.
+@jax.jit  # Its levels are written out, so it is slow to trace, and one solve factors in several places.
+def _factor_by_halves(below: Array, within: Array, above: Array, leak: Array) -> tuple[list, Array]:
+    product, apply, levels = jax.vmap(_product), jax.vmap(_apply), []
+    while len(leak) > 1:
+        (below, odd_below), (within, odd_within), (above, odd_above) = map(_halves, (below, within, above))
+        leak, odd_leak = _halves(leak, 1)
+        pivots = jax.vmap(inverse)(odd_within, odd_leak + odd_below.sum(2) + odd_above.sum(2))
+        down, up = product(below, _previous(pivots)), product(above, pivots)
+        levels.append((down, up, pivots, odd_below, odd_above))
+        below, above = product(down, _previous(odd_below)), product(up, odd_above)
+        within += product(down, _previous(odd_above)) + product(up, odd_below)
+        leak += apply(down, _previous(odd_leak)) + apply(up, odd_leak)
+    return levels, inverse(within[0], leak[0])
 
-    (below, odd_below), (within, odd_within), (above, odd_above) = map(halves, (below, within, above))
-    leak, odd_leak = halves(leak, 1)
-    pivots = jax.vmap(inverse)(odd_within, odd_leak + odd_below.sum(2) + odd_above.sum(2))
-    down, up = product(below, previous(pivots)), product(above, pivots)
-    rest = by_halves(
-        product(down, previous(odd_below)),
-        within + product(down, previous(odd_above)) + product(up, odd_below),
-        product(up, odd_above),
-        leak + apply(down, previous(odd_leak)) + apply(up, odd_leak),
-    )
 
-    def solve(b: Array) -> Array:
-        even, odd = halves(b.reshape(n, m))
-        even = rest((even + apply(down, previous(odd)) + apply(up, odd)).ravel()).reshape(-1, m)
-        odd = apply(pivots, odd + apply(odd_below, even) + apply(odd_above, jnp.roll(even, -1, axis=0)))
-        return jnp.stack([even, odd], axis=1).ravel()[: n * m]
+@jax.jit
+def _solve_by_halves(levels: list, last: Array, b: Array) -> Array:
+    apply = jax.vmap(_apply)
 
-    return solve
+    def solve(levels: list, b: Array) -> Array:
+        if not levels:
+            return _apply(last, b[0])[None]
+        down, up, pivots, below, above = levels[0]
+        even, odd = _halves(b)
+        even = solve(levels[1:], even + apply(down, _previous(odd)) + apply(up, odd))
+        odd = apply(pivots, odd + apply(below, even) + apply(above, jnp.roll(even, -1, axis=0)))
+        return jnp.stack([even, odd], axis=1).reshape(-1, len(last))[: len(b)]
+
+    return solve(levels, b.reshape(-1, len(last))).ravel()
 
 
 def in_sequence(below: Array, within: Array, above: Array, leak: Array) -> Solver:

@@ -41,6 +41,11 @@ class System(Protocol):
     def patience(self) -> int: ...
     @property
     def has_direct(self) -> bool: ...
+    @property
+    def direct_holds(self) -> Array | bool: ...
+    @property
+    def has_precise_change(self) -> bool: ...
+    def precise_change(self, x: Array, transposed: bool) -> Array: ...
     def transition(self, batched: Any = None) -> Map: ...
     def plain_transition(self, x: Array) -> Array: ...
     def project(self, x: Array) -> Array: ...
@@ -56,6 +61,7 @@ class Task(NamedTuple):
     b: Array
     mass: Array
     target: Array
+    max_error: Array
     max_steps: Array
 
 
@@ -68,12 +74,12 @@ class Equation:
     """One direction of the centred system, as operations on a single vector."""
 
     def __init__(self, task: Task, transposed: bool, batched: Any = None) -> None:
-        self.system, self.b, self.mass, self.target, self.max_steps = task
+        self.system, self.b, self.mass, self.target, self.max_error, self.max_steps = task
         self.transposed = transposed
         self.forward = self.system.transition(batched)
         self.step = transpose(self.forward, self.b) if transposed else self.forward
 
-    def with_right_side(self, b: Array, target: float) -> "Equation":
+    def with_right_side(self, b: Array, target: Array | float) -> "Equation":
         """The same system for another b, with no mass."""
         other = copy.copy(self)
         other.b, other.mass, other.target = b, jnp.zeros_like(b), jnp.asarray(target, b.dtype)
@@ -92,6 +98,18 @@ class Equation:
     def residual(self, x: Array) -> Array:
         return self.centre(self.b - self.apply(x))
 
+    def precise_residual(self, b: Array, x: Array) -> tuple[Array, Array]:
+        """The residual for a right side, free of the rounding of x's size if the system can, and its average."""
+        if self.system.has_precise_change:
+            with jax.enable_x64(True):
+                wide = x.astype(jnp.float64)
+                change = self.system.precise_change(wide, self.transposed)
+                residual = b + self.system.gamma * change - self.system.leak * wide
+                mean = self.system.project(residual)
+                return (residual - mean).astype(x.dtype), mean.astype(x.dtype)
+        residual = b - self.apply(x)
+        return self.centre(residual), self.system.project(residual)
+
     def regauge(self, x: Array) -> Array:
         """Restores E x. Missing mass goes where the mass is, which keeps zeros and adds little residual."""
         if not self.transposed:
@@ -108,7 +126,7 @@ class Equation:
         noise = AIM * roundoff(self.b.dtype) * self.system.project(jnp.abs(self.b))
         return self.b + jnp.where(jnp.abs(shift) > noise, shift, 0)
 
-    def within(self, units: int, x: Array, residual: Array) -> Array:
+    def within(self, units: Array | int, x: Array, residual: Array) -> Array:
         noise = units * roundoff(x.dtype) * (self.norm(x) + self.norm(self.b))
         return (residual <= jnp.maximum(self.target, noise)) & (noise < jnp.inf)
 

@@ -1,7 +1,7 @@
 """Checked solves of the system in `equation.py`.
 
 A solve starts with plain sweeps, which finish a well-mixed chain. What is left goes to a direct or a Krylov
-method, whose steps count only if the true residual falls.
+method.
 """
 
 from functools import partial
@@ -11,15 +11,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.numerics.arrays import largest, roundoff, select
+from jaxdp.numerics.arrays import LONG_SUM, largest, roundoff
 from jaxdp.numerics.autodiff import transpose
 from jaxdp.numerics.batching import knowing_batch, where_needed
 from jaxdp.numerics.equation import ACCEPT, AIM, Equation, Map, System, Task, factor
-from jaxdp.numerics.krylov import bicgstab, irregular
+from jaxdp.numerics.krylov import irregular
+from jaxdp.numerics.refinement import refine, slowest_mode
 
-# Without a direct method, a solve fails if the conditioning that it met allows a larger relative error.
-_WORST_ERROR = 4e-3
 NO_LIMIT = 2**30
+
+
+def worst_error(dtype: Any) -> float:
+    """The relative error at which a checked solve fails: about half of the dtype's digits."""
+    return 1e-3 if dtype == jnp.float32 else 1e-8
 
 
 class Result(NamedTuple):
@@ -32,7 +36,7 @@ class Result(NamedTuple):
     ok: Array
 
 
-def _sweep(transposed: bool, batched: Any, task: Task, x: Array) -> Result:
+def _sweep(transposed: bool, checked: bool, batched: Any, task: Task, x: Array) -> Result:
     equation = Equation(task, transposed, batched and batched[0].system)
     limit = jnp.minimum(task.system.patience, task.max_steps)
 
@@ -46,13 +50,19 @@ def _sweep(transposed: bool, batched: Any, task: Task, x: Array) -> Result:
         return state._replace(x=x, residual=size, steps=state.steps + 1, ok=equation.within(AIM, x, size))
 
     done = lax.while_loop(unfinished, sweep, _unsolved(x)._replace(ok=task.max_steps == 0))
-    if transposed:
-        # Mass in the wrong one of two barely linked regions leaves almost no residual.
-        size = equation.norm(done.x)
-        harmless = jnp.maximum(task.target, 1e-5 * task.system.leak * size)
-        doubtful = done.ok & (done.residual + roundoff(x.dtype) * size > harmless) & (done.steps > 0)
-        done = done._replace(ok=done.ok & (~doubtful | _mixes(equation, jnp.where(doubtful, done.steps + 16, 0))))
-    return done._replace(gain=equation.gain(done.x), error=done.steps * done.residual)
+    done = done._replace(gain=equation.gain(done.x), error=done.steps * done.residual)
+    if not checked:
+        return done
+    size, worst, swept = _size(equation, done.x), worst_error(x.dtype), done.steps > 0
+    if transposed and len(x) > LONG_SUM and x.dtype == jnp.float32 and task.system.has_precise_change:
+        # The flow into a state that very many lead to is a long sum, and sweeps settle on its rounding.
+        residual = equation.norm(equation.precise_residual(task.b, done.x)[0])
+        sound = (residual <= task.target) | (done.steps * residual <= worst / 4 * size)
+        done = done._replace(residual=residual, error=done.steps * residual, ok=done.ok & (sound | ~swept))
+    # An error that sets one of two barely linked regions against the other leaves almost no residual.
+    harmless = jnp.maximum(task.target, worst / 16 * task.system.leak * size)
+    doubtful = done.ok & (done.residual + roundoff(x.dtype) * size > harmless) & swept
+    return done._replace(ok=done.ok & (~doubtful | _mixes(equation, jnp.where(doubtful, done.steps + 16, 0))))
 
 
 def _mixes(equation: Equation, most: Array) -> Array:
@@ -71,113 +81,111 @@ def _unsolved(x: Array) -> Result:
     return Result(x, jnp.zeros_like(x), unknown, unknown, jnp.int32(0), jnp.array(False))
 
 
-class _Round(NamedTuple):
-    x: Array
-    residual: Array
-    size: Array
-    length: Array
-    steps: Array
-    finished: Array
-
-
-def _refine(equation: Equation, start: Array, steps: Array, direct: Map | None) -> tuple[_Round, Array]:
-    """Alternates an accelerated step with sweeps, which always contract. Both lengthen while progress is slow.
-
-    Also returns the amplification met: how far x moved, over the residual that it started with.
-    """
-    n, dtype = len(start), start.dtype
-
-    def accelerate(state: _Round, length: Array) -> Array:
-        if direct:
-            return direct(state.residual)
-        target = jnp.maximum(equation.target, roundoff(dtype) * AIM * state.size)
-        target = jnp.maximum(target, roundoff(dtype) * equation.norm(state.x))
-        return bicgstab(lambda x: equation.centre(equation.apply(x)), state.residual, equation.norm, target, length)
-
-    def one_round(state: _Round) -> _Round:
-        length = jnp.minimum(state.length, equation.max_steps - state.steps)
-        x = equation.regauge(state.x + accelerate(state, length))
-        residual = equation.residual(x)
-        size = equation.norm(residual)
-        x, residual, size = select(size < state.size, (x, residual, size), state[:3])
-        quick = size < state.size / 4
-        sweeps = jnp.where(quick | equation.within(ACCEPT, x, size), 0, length)
-
-        def damped_sweep(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
-            # Damped, because a periodic chain would otherwise go round for ever at a discount of 1.
-            x = equation.regauge(pair[0] + 0.875 * pair[1])
-            return x, equation.residual(x)
-
-        x, residual = lax.fori_loop(0, sweeps, damped_sweep, (x, residual))
-        size = equation.norm(residual)
-        steps = state.steps + sweeps + (1 if direct else length)
-        slow = ~(size < state.size / 2)
-        # News crosses the chain in n sweeps, so only a longer round that gains nothing shows a stall.
-        stalled = slow & (equation.within(ACCEPT, x, size) | (state.length > 2 * n + 1000))
-        solved = equation.within(ACCEPT // 2 if direct else AIM, x, size)
-        finished = solved | stalled | (steps >= equation.max_steps) | ~jnp.isfinite(size)
-        return _Round(x, residual, size, jnp.where(quick, 1, 2) * state.length, steps, finished)
-
-    residual = equation.residual(start)
-    size = equation.norm(residual)
-    solved = equation.within(ACCEPT // 2, start, size) if direct else size == 0
-    first = _Round(start, residual, size, jnp.int32(8 if direct else 64), steps, solved | ~jnp.isfinite(size))
-    last = lax.while_loop(lambda state: ~state.finished, one_round, first)
-    return last, equation.norm(last.x - start) / jnp.where(size > 0, size, 1)
-
-
-def _directly(equation: Equation, so_far: Result) -> Result:
+def _start(equation: Equation, so_far: Result) -> tuple[Map | None, Array, Array | None]:
+    """The direct solve if there is one, where to start, and the gain if the direct solve gives it."""
+    if not equation.system.has_direct:
+        return None, so_far.x, None
     # Afresh, because the direct solution is accurate in slow modes that a residual cannot resolve.
     direct, start, gain = factor(equation)
-    last, _ = _refine(equation, equation.regauge(start), so_far.steps + 1, direct)
-    read = equation.gain(last.x)
-    # The direct gain is the more accurate, unless the factors were of the wrong matrix.
-    gain = read if gain is None else jnp.where(equation.within(ACCEPT, last.x, largest(gain - read)), gain, read)
-    error = AIM * roundoff(start.dtype) * equation.norm(last.x)
+    return direct, jnp.where(equation.system.direct_holds, equation.regauge(start), so_far.x), gain
+
+
+def _gain(equation: Equation, x: Array, read: Array, direct: Array | None) -> Array:
+    """The direct gain is more accurate than one `read` from x, unless the factors were of the wrong matrix."""
+    if direct is None:
+        return read
+    return jnp.where(equation.system.direct_holds & equation.within(ACCEPT, x, largest(direct - read)), direct, read)
+
+
+def _in_one_go(equation: Equation, so_far: Result) -> Result:
+    """Goes on until the residual is rounding. That is enough for a dense direct solve, and for a Newton step."""
+    direct, start, gain = _start(equation, so_far)
+    last, _ = refine(equation, start, so_far.steps + 1, direct)
+    gain, error = (
+        _gain(equation, last.x, equation.gain(last.x), gain),
+        AIM * roundoff(start.dtype) * equation.norm(last.x),
+    )
     return Result(last.x, gain, last.size, error, last.steps, equation.within(ACCEPT, last.x, last.size))
 
 
-def _by_krylov(equation: Equation, so_far: Result) -> Result:
-    last, amplification = _refine(equation, so_far.x, so_far.steps, None)
-    norm, ok = equation.norm(last.x), equation.within(ACCEPT, last.x, last.size)
-    blur = last.size + roundoff(norm.dtype) * norm
-    reached = (last.size <= equation.target) & (equation.target > 0)
-    if equation.transposed:
-        harmless = reached | (blur <= _WORST_ERROR * equation.system.leak * norm)
-        amplification = jnp.maximum(amplification, _slowest_mode(equation, ok & ~harmless))
-    error = amplification * blur
-    ok &= reached | (error <= _WORST_ERROR * norm)
-    return Result(last.x, equation.gain(last.x), last.size, error, last.steps, ok)
+class _Corrected(NamedTuple):
+    result: Result
+    residual: Array
+    mean: Array
+    """What was taken out to centre the residual."""
+    rounds: Array
+    done: Array
 
 
-def _slowest_mode(equation: Equation, active: Array) -> Array:
-    """The most that the system amplifies, by two steps of inverse iteration from an irregular vector.
+def _by_corrections(equation: Equation, so_far: Result) -> Result:
+    """Solves for the correction that an accurate residual calls for, until the error that is left is acceptable.
 
-    A transposed solution is so large that an error in a slow mode can leave less residual than its rounding.
+    That error is at most the correction's own residual times the system's amplification, which is 1 / (1 - gamma) or
+    else measured. A direct solve needs no such account, since it is accurate however slow the chain.
     """
-    zero = jnp.zeros_like(equation.b)
+    system, dtype = equation.system, so_far.x.dtype
+    u, worst = roundoff(dtype), worst_error(dtype)
+    direct, start, direct_gain = _start(equation, so_far)
+    holds, precise = jnp.asarray(system.direct_holds), system.has_precise_change
+    # Corrections can meet a large amplification if each gains digits. Without them it must be small.
+    known = system.leak > ACCEPT * u / (1 if precise else worst)
+    measured = slowest_mode(equation, ~holds & ~known)
+    zero = jnp.zeros_like(start)
 
-    def step(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        probe = equation.with_right_side(equation.centre(state[0] / largest(state[0])), target=1e-2)
-        last, amplification = _refine(probe, zero, jnp.int32(0), None)
-        solved = probe.within(ACCEPT, last.x, last.size)
-        return last.x, jnp.where(solved, jnp.maximum(amplification, state[1]), jnp.inf)
+    def acceptable(x: Array) -> Array:
+        return jnp.minimum(worst * _size(equation, x), equation.max_error)
 
-    return lax.fori_loop(0, 2 * active, step, (irregular(zero), zero[0]))[1]
+    def one_round(state: _Corrected) -> _Corrected:
+        before = state.result
+        # The first round, and every direct one, goes as far as the rounding of x. Later ones must go beyond it.
+        target = jnp.where(holds, ACCEPT // 2, AIM) * u * (equation.norm(before.x) + equation.norm(equation.b))
+        beyond = acceptable(before.x) / 16 / jnp.where(known, 1 / system.leak, measured)
+        target = jnp.where(holds | (state.rounds == 0), target, jnp.minimum(target, beyond))
+        correction = equation.with_right_side(state.residual, jnp.maximum(target, equation.target))
+        last, met = refine(correction, zero, before.steps, direct)
+        x = equation.regauge(before.x + last.x)
+
+        sides, tries = jnp.stack([equation.b, state.residual]), jnp.stack([x, last.x])
+        (residual, left), (mean, _) = lax.map(lambda pair: equation.precise_residual(*pair), (sides, tries))
+        size, norm = equation.norm(residual), equation.norm(x)
+        blur = equation.norm(left) + u * (equation.norm(state.residual) if precise else norm)
+        amplification = jnp.where(known, 1 / system.leak, jnp.maximum(measured, met))
+        error = AIM * u * norm + jnp.where(holds, 0, amplification * blur)
+        ok = jnp.where(holds, equation.within(ACCEPT, x, size), error <= acceptable(x))
+        ok |= (size <= equation.target) & (equation.target > 0)
+        gaining = (error < before.error / 2) | (size < before.residual / 2)
+        done = ok | ~gaining | ~jnp.isfinite(error) | (last.steps >= equation.max_steps)
+
+        gain = jnp.where(state.rounds == 0, equation.gain(x), state.mean + correction.gain(last.x))
+        gain = zero if equation.transposed else _gain(equation, x, gain, direct_gain)
+        return _Corrected(Result(x, gain, size, error, last.steps, ok), residual, mean, state.rounds + 1, done)
+
+    start = equation.regauge(start)
+    first = _unsolved(start)._replace(steps=so_far.steps)
+    state = _Corrected(first, *equation.precise_residual(equation.b, start), jnp.int32(0), jnp.array(False))
+    return lax.while_loop(lambda state: ~state.done, one_round, state).result
 
 
-def _escalate(transposed: bool, so_far: Result, task: Task) -> Result:
-    return (_directly if task.system.has_direct else _by_krylov)(Equation(task, transposed), so_far)
+def _size(equation: Equation, x: Array) -> Array:
+    """What the error is measured against. The centred part is nothing where the right side is constant."""
+    return jnp.maximum(equation.norm(x), equation.norm(equation.b) / 2)
 
 
-@partial(jax.jit, static_argnames="transposed")
+def _escalate(transposed: bool, checked: bool, so_far: Result, task: Task) -> Result:
+    method = _by_corrections if checked and task.system.direct_holds is not True else _in_one_go
+    return method(Equation(task, transposed), so_far)
+
+
+@partial(jax.jit, static_argnames=("transposed", "checked"))
 def solve(
     system: System,
     b: Array,
     mass: Array | None = None,
     *,
     transposed: bool = False,
+    checked: bool = True,
     target: Array | float = 0.0,
+    max_error: Array | float = jnp.inf,
     max_steps: Array | int = NO_LIMIT,
     init: Array | None = None,
 ) -> Result:
@@ -188,7 +196,9 @@ def solve(
         b: The right side.
         mass: For a transposed solve, a vector with the same averages as the solution.
         transposed: Which of the two problems to solve.
+        checked: Whether `ok` must mean an error within `worst_error`, not only a small residual.
         target: A residual that is small enough. The default goes as far as rounding allows.
+        max_error: An error to reach, if it is less than `worst_error` allows.
         max_steps: The most sweeps and accelerated steps to take.
         init: Where the sweeps start.
     """
@@ -199,21 +209,23 @@ def solve(
     task = Task(
         system,
         b / scale,
-        mass / scale,
+        # Only its averages count. Where large entries cancel, taking them anew at each step would add new rounding.
+        system.project(mass / scale),
         jnp.asarray(target / scale, b.dtype),
+        jnp.asarray(max_error / scale, b.dtype),
         jnp.where(work, max_steps, 0).astype(jnp.int32),
     )
     x = jnp.zeros_like(b)
     if transposed:
         # Starting with each source's mass in place keeps classes that never meet at their right totals.
         local = system.closed & (system.leak > 0)
-        x = jnp.where(local, task.mass, system.project(task.mass))
+        x = jnp.where(local, mass / scale, task.mass)
     if init is not None:
         x = jnp.where(jnp.isfinite(init).all(), init / scale, x)
-    result = knowing_batch(partial(_sweep, transposed), task, x) if system.patience else _unsolved(x)
+    result = knowing_batch(partial(_sweep, transposed, checked), task, x) if system.patience else _unsolved(x)
     needed = ~result.ok & (result.steps < task.max_steps)
     result = where_needed(
-        partial(_escalate, transposed),
+        partial(_escalate, transposed, checked),
         needed,
         result,
         task,

@@ -1,24 +1,59 @@
 """Refusal of sizes that cannot fit, before anything is allocated."""
 
+import contextlib
+import math
 import os
+from pathlib import Path
+from typing import Any
 
 import jax
 
+from jaxdp.numerics.arrays import is_traced
+
 MAX_INDEX = 2**31 - 1
+# Less than JAX itself takes, so not worth the system calls.
+_ALWAYS_FITS = 2**24
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def device_bytes() -> float:
-    """The memory of the default device. A CPU device reports none, so the host's is used."""
-    stats = jax.local_devices()[0].memory_stats()
-    if stats and "bytes_limit" in stats:
-        return stats["bytes_limit"]
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else float("inf")
+def _host_bytes() -> float:
+    """The most that this process can allocate: the least of the machine's memory, its container's and its own limit."""
+    if os.name != "posix":
+        return math.inf
+    import resource  # POSIX only.
+
+    page = os.sysconf("SC_PAGE_SIZE")
+    limits = [page * os.sysconf("SC_PHYS_PAGES")]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
+            limits.append(int(Path(path).read_text()))
+    for kind, column in ((resource.RLIMIT_AS, 0), (resource.RLIMIT_DATA, 5)):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            with contextlib.suppress(OSError):  # Linux says how many pages are taken already.
+                limit -= page * int(Path("/proc/self/statm").read_text().split()[column])
+            limits.append(limit)
+    return min(limits)
 
 
-def require_memory(n_bytes: float, what: str, remedy: str) -> None:
-    """Raises ValueError if `n_bytes` are more than the device has."""
-    limit = device_bytes()
-    if n_bytes > limit:
+def _bytes_of(device: Any) -> float:
+    """A CPU device reports no memory of its own."""
+    return (device.memory_stats() or {}).get("bytes_limit") or _host_bytes()
+
+
+def device_bytes(beside: Any = ()) -> float:
+    """The memory of the device on which a computation with these arrays will run."""
+    if is_traced(beside):  # The device is chosen later.
+        return max(_host_bytes(), _bytes_of(jax.local_devices()[0]))
+    placed = [x for x in jax.tree.leaves(beside) if isinstance(x, jax.Array) and x.committed]
+    if placed:
+        return _bytes_of(placed[0].addressable_shards[0].device)
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return _bytes_of(jax.local_devices(backend=default)[0] if isinstance(default, str | None) else default)
+
+
+def require_memory(n_bytes: float, what: str, remedy: str, beside: Any = ()) -> None:
+    """Raises ValueError if `n_bytes` cannot fit on the device that holds the arrays `beside`, or the default one."""
+    if n_bytes > _ALWAYS_FITS and n_bytes > (limit := device_bytes(beside)):
         raise ValueError(f"{what} needs {n_bytes / 1e9:,.1f} GB, but the device has {limit / 1e9:,.1f} GB. {remedy}")
 
 

@@ -7,6 +7,8 @@ from typing import Any, TypeVar, cast
 import jax
 from jax.sharding import PartitionSpec
 
+from jaxdp.numerics.modes import plain_modes
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -26,6 +28,6 @@ def compiled(*static: str) -> Callable[[Function], Function]:
             with jax.sharding.use_abstract_mesh(mesh):
                 return jax.sharding.auto_axes(functools.partial(fn, **keywords), out_sharding=PartitionSpec())(*args)
 
-        return cast(Function, jax.jit(partitioned, static_argnames=static))
+        return cast(Function, plain_modes()(jax.jit(partitioned, static_argnames=static)))
 
     return decorate

@@ -13,7 +13,8 @@ from jax import Array, lax
 
 from jaxdp.models.policy import as_weights, policy_mean
 from jaxdp.numerics.arrays import largest, pick, roundoff, select
-from jaxdp.solvers import episodic
+from jaxdp.solvers import cycles, episodic
+from jaxdp.solvers.cycles import Cycles
 from jaxdp.solvers.episodic import Ending
 from jaxdp.solvers.newton import Pass, Round, converge, final_rounding, simple_bound
 from jaxdp.solvers.problem import Estimate, Limits, Problem
@@ -30,6 +31,7 @@ class _Notes(NamedTuple):
     refused_gain: Array
     """The gain of the action that was refused in each state for closing a cycle, or 0."""
     refused: Array
+    cycles: Cycles | None
 
 
 def _estimate(problem: Problem, result: Round) -> Estimate:
@@ -58,7 +60,9 @@ def _error_problem(
     # With no discount, w must satisfy its inequalities outright, so it is solved for with a margin. That also
     # draws it to the longest episodes, over which gains too small to see could add up. Idling gets no margin:
     # it earns exactly nothing however long it lasts.
-    margin = jnp.where(problem.episodic, scale / 32, 0)
+    # It also covers what underflows in each step, unless nothing is earned.
+    underflow = jnp.where(task.rule.earned(task.R, result.policy).any(), 64 * jnp.finfo(R.dtype).tiny, 0)
+    margin = jnp.where(problem.episodic, jnp.maximum(scale / 32, underflow), 0)
     exempt = ending.ended[:, None] | (False if ending.idle is None else episodic.with_stop(ending.idle, True))
     idles = ending.idle is not None and ending.idle.any()
     size = largest(problem.answer(first.centred, first.gain))
@@ -73,10 +77,12 @@ def _error_problem(
         target=jnp.where(problem.episodic, jnp.where(idles, 0, margin / 2), 4 * problem.leak * scale),
         floor=jnp.where(idles, 64 * u * u * size, 0),
         is_first=jnp.array(False),
+        bounds_error=jnp.array(True),
         active=task.is_first & loose & ~first.unbounded & (problem.episodic | ~first.cut_short),
     )
     gain = jnp.where(result.refused >= 0, pick(found.advantage - found.rounding, result.refused), 0)
-    return second, _Notes(margin, final_rounding(problem, result.values), gain, result.refused)
+    noted = None if ending.idle is None else cycles.note(problem, ending, result)
+    return second, _Notes(margin, final_rounding(problem, result.values), gain, result.refused, noted)
 
 
 def _sharpen(problem: Problem, ending: Ending, task: Pass, notes: _Notes, first: Estimate, second: Round) -> Estimate:
@@ -87,15 +93,14 @@ def _sharpen(problem: Problem, ending: Ending, task: Pass, notes: _Notes, first:
     if ending.idle is None:
         proved = largest(leftover) <= notes.margin
     else:
-        # A refused action closes a cycle whose gain is rounding noise, and that counts as no gain.
+        # A refused action closes a cycle whose gain is rounding noise, and that counts as no gain. See `cycles.py`.
         counted = second.refused < 0
         gaining = (found.advantage > 4 * (found.noise + found.rounding + task.floor))[:, :-1] & ending.idle
         fails = ~(leftover <= notes.margin) | gaining.any(1)
         proved = ~jnp.where(counted, fails, first.cut_short).any()
         # A gain that the first pass refused is real if the error of the values cannot explain it.
         spread = pick(found.spread, notes.refused)
-        loops = (spread == 0) & (pick(problem.prepared.R, notes.refused) > 0)
-        unbounded |= proved & (notes.refused_gain > jnp.where(loops, 0, 4 * (spread + w))).any()
+        unbounded |= proved & (notes.refused_gain > 4 * (spread + w)).any()
     tail = jnp.where(problem.episodic, jnp.where(proved, 0, jnp.inf), largest(leftover) * problem.horizon)
     sharp = largest(w) + final_rounding(problem, second.values) + tail + notes.rounding
     return first._replace(bound=jnp.fmin(first.bound, sharp), unbounded=unbounded)
@@ -119,6 +124,7 @@ def _first_pass(problem: Problem, ending: Ending, limits: Limits, estimate: Esti
         target=zero if limits.tol is None else limits.tol / problem.horizon / 2,
         floor=zero,
         is_first=jnp.array(True),
+        bounds_error=jnp.array(False),
         active=~ending.unbounded,
     )
 
@@ -132,19 +138,26 @@ def finish(estimate: Estimate, inputs: tuple[Problem, Limits]) -> Estimate:
         return _estimate(problem, converge(problem, ending, limits, task))
 
     def one_pass(state: tuple[Pass, _Notes, Estimate]) -> tuple[Pass, _Notes, Estimate]:
-        task, notes, first = state
+        task, notes, estimate = state
         result = converge(problem, ending, limits, task)
-        own, sharpened = _estimate(problem, result), _sharpen(problem, ending, task, notes, first, result)
-        return *_error_problem(problem, ending, limits, task, result, own), select(task.is_first, own, sharpened)
+        own = _estimate(problem, result)
+        second, new_notes = _error_problem(problem, ending, limits, task, result, own)
+        later, revised = second, _sharpen(problem, ending, task, notes, estimate, result)
+        if notes.cycles is not None:
+            later = cycles.search(notes.cycles, second, task.bounds_error & ~revised.unbounded)
+            noted, revised = select(
+                task.bounds_error, (notes.cycles, revised), cycles.judge(notes.cycles, estimate, result)
+            )
+            notes = notes._replace(cycles=noted)
+        return select(task.is_first, (second, new_notes, own), (later, notes, revised))
 
-    # A loop, so that the Newton steps are compiled once for both passes.
+    # A loop, so that the Newton steps are compiled once for all passes.
     zeros = task.values.low
-    start = (
-        task,
-        _Notes(task.floor, task.floor, zeros, zeros.astype(jnp.int32)),
-        estimate._replace(unbounded=ending.unbounded),
-    )
-    estimate = lax.while_loop(lambda state: state[0].active, one_pass, start)[2]
+    unnoted = None if ending.idle is None else Cycles.blank(problem.prepared.R)
+    notes = _Notes(task.floor, task.floor, zeros, zeros.astype(jnp.int32), unnoted)
+    start = (task, notes, estimate._replace(unbounded=ending.unbounded))
+    _, notes, estimate = lax.while_loop(lambda state: state[0].active, one_pass, start)
+    estimate = cycles.unless_left_rarely(problem, ending, notes.cycles, estimate)
     if ending.idle is None:
         return estimate
     # Before the values settle, "stop" may not be what idling would earn.

@@ -34,7 +34,7 @@ def for_sweeps(model: Model, method: Method) -> Model:
 
     The bound comes from the next full backup, and does not depend on it.
     """
-    return (model._in_float32() if method is Method.AUTO else None) or model
+    return model._roughly() if method is Method.AUTO else model
 
 
 def _sweeper(

@@ -21,12 +21,14 @@ from jaxdp.numerics.sharding import compiled
 from jaxdp.solvers import careful, episodic, sweeps
 from jaxdp.solvers.derivative import Root, differentiable
 from jaxdp.solvers.failure import raise_if_failed
-from jaxdp.solvers.log import Log
+from jaxdp.solvers.log import Log, require_host, without_padding
 from jaxdp.solvers.problem import Criterion, Estimate, Limits, Method, Problem
 from jaxdp.solvers.rules import Given, Rule, Soft
 from jaxdp.solvers.solution import Solution, Status, blanked_unless
 
 _LARGE = 2**17
+# The result, and what the loops of the two phases carry.
+_HISTORY_COPIES = 6
 _constant = jax.jit(lambda: 0)
 
 
@@ -63,8 +65,10 @@ def run(
         None if n_sweeps is None else limit("sweeps", n_sweeps),
     )
     if history := inputs.count("history", history, least=0):
-        size = history * mdp.n_states * mdp.dtype.itemsize
-        require_memory(size, f"A history of {history:,} iterations", "Ask for fewer.")
+        size = _HISTORY_COPIES * history * (mdp.n_states + 1) * mdp.dtype.itemsize
+        require_memory(size, f"A history of {history:,} iterations", "Ask for fewer.", mdp)
+    if progress:
+        require_host()
     init = None if init is None else inputs.values("init", init, mdp.n_states)
     arguments = (mdp, mdp._checked, rule, discount, limits, init, init_policy)
     eager = not is_traced(arguments, _constant())  # Inside `jit` even a constant is traced.
@@ -84,6 +88,8 @@ def run(
         del solution
         solution, _, _ = solve(estimate, sweeps_only=False)
     raise_if_failed(solution, mdp, limits.tol, allow_unconverged)
+    if history and not eager and jax.config.jax_debug_nans:  # type: ignore[attr-defined]
+        return without_padding(solution)
     return solution
 
 
@@ -150,7 +156,7 @@ def _solve(
     problem = Problem(prepared, rule, discount.gamma, discount.leak, criterion)
 
     frozen, limits, init, init_policy = lax.stop_gradient((problem, limits, init, init_policy))
-    frozen = episodic.exact_fair_bets(frozen)
+    frozen = episodic.with_exact_signs(frozen)
     if swept is None:
         log = Log.empty(history, frozen.prepared.R[:, 0], progress)
         estimate, needed = _sweep(frozen, limits, method, init, init_policy, log, valid)
@@ -197,7 +203,7 @@ def _conclude(
         advantage=root.advantage,
         error_bound=bound,
         iterations=log.iterations,
-        status=status,
+        _status=status,
         history=log.history,
         log_policy=rule.log_policy(root.advantage) if isinstance(rule, Soft) else None,
         gain=root.gain if problem.average else None,

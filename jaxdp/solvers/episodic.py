@@ -8,13 +8,14 @@ tables here.
 import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.models.graph import fixed_point, reach, stride
+from jaxdp.models.graph import fixed_point, reach, strides
 from jaxdp.models.policy import as_weights, policy_mean
 from jaxdp.models.prepared import Prepared
-from jaxdp.numerics.arrays import pick, roundoff
+from jaxdp.numerics.arrays import is_nonzero, is_subnormal, least_payment, pick, roundoff
 from jaxdp.solvers.problem import Criterion, Problem
 from jaxdp.solvers.rules import Best, Given
 
@@ -22,9 +23,15 @@ from jaxdp.solvers.rules import Best, Given
 class Ending(NamedTuple):
     ended: Array
     """The states whose value is fixed at 0."""
-    idle: Array | None
-    """Where stopping is a choice: the actions that pay nothing and can go on so for ever."""
     unbounded: Array
+    idle: Array | None = None
+    """Where stopping is a choice: the actions that pay nothing and can go on so for ever."""
+    mixed: Array | None = None
+    """The actions that may lie on a cycle with rewards of both signs."""
+    trapped: Array | None = None
+    """The actions that were found never to leave their `region`."""
+    region: Array | None = None
+    """An even number for each state."""
 
 
 def with_stop(table: Array, stop: Array | float) -> Array:
@@ -32,50 +39,78 @@ def with_stop(table: Array, stop: Array | float) -> Array:
     return jnp.column_stack([table, jnp.broadcast_to(stop, table.shape[:1]).astype(table.dtype)])
 
 
-def exact_fair_bets(problem: Problem) -> Problem:
-    """At a discount of 1, a mean reward that counts as 0 is exactly 0."""
+def with_exact_signs(problem: Problem) -> Problem:
+    """At a discount of 1, a mean reward that counts as 0 is exactly 0, and a subnormal one is not."""
     prepared = problem.prepared
-    if problem.criterion is not Criterion.TOTAL or prepared.reward_error is None:
+    if problem.criterion is not Criterion.TOTAL:
         return problem
-    error = jnp.where(problem.episodic & (prepared.R == 0), 0, prepared.reward_error)
-    return dataclasses.replace(problem, prepared=prepared._replace(reward_error=error))
+    R = prepared.R
+    R = jnp.where(problem.episodic & is_subnormal(R), jnp.copysign(least_payment(R.dtype), R), R)
+    error = jax.tree.map(lambda error: jnp.where(problem.episodic & (R == 0), 0, error), prepared.reward_error)
+    return dataclasses.replace(problem, prepared=prepared._replace(R=R, reward_error=error))
 
 
-def _endless(prepared: Prepared, free: Array, active: Array) -> Array:
-    """The largest set of `free` pairs that lead only to states that have one."""
+def _endless(prepared: Prepared, allowed: Array, wanted: Array) -> Array:
+    """The largest set of `allowed` pairs that lead only to states that have one, or none unless one is `wanted`."""
 
     def keep_inside(pairs: Array) -> Array:
-        return pairs & (prepared.mean((~pairs.any(1)).astype(prepared.R.dtype)) == 0)
+        pairs &= prepared.chance(~pairs.any(1)) == 0
+        return pairs & (pairs & wanted).any()
 
-    return fixed_point(keep_inside, free & active, (free & active).any())
+    return fixed_point(keep_inside, allowed, allowed.any())
+
+
+def _recurring(prepared: Prepared, allowed: Array, wanted: Array) -> Array:
+    """The largest set of `allowed` pairs with which a `wanted` one is sure to be taken again and again.
+
+    It is empty unless an end component of allowed pairs holds a wanted one.
+    """
+
+    def prune(pairs: Array) -> Array:
+        pairs = _endless(prepared, pairs, wanted)
+        seed = (pairs & wanted).any(1)
+        leads_there = fixed_point(
+            lambda states: states | (pairs & (prepared.chance(states) > 0)).any(1), seed, (pairs.any(1) & ~seed).any()
+        )
+        return pairs & leads_there[:, None]
+
+    return fixed_point(prune, allowed, allowed.any())
 
 
 def find_endings(problem: Problem) -> Ending:
     """Finds where episodes can end. For a discount below 1 that is just the terminal states."""
     prepared, rule, active = problem.prepared, problem.rule, problem.episodic
-    never = jnp.array(False)
     if problem.criterion is not Criterion.TOTAL:
-        return Ending(prepared.terminal, None, never)
-    free, dtype = prepared.live & (prepared.R == 0), prepared.R.dtype
+        return Ending(prepared.terminal, jnp.array(False))
+    R, live = prepared.R, prepared.live & active
+    free, pays, costs = live & (R == 0), live & (R > 0), live & (R < 0)
     if isinstance(rule, Best):
-        # Gains are otherwise found by policy iteration, which very long episodes could stall first.
-        idle, earning = lax.map(lambda pairs: _endless(prepared, pairs, active), jnp.stack([free, prepared.R > 0]))
-        return Ending(prepared.terminal, idle, earning.any())
+        # A cycle that pays and never costs earns without limit, however rarely it pays.
+        searches = jnp.stack([free, free | pays, live & costs.any()]), jnp.stack([free, pays, pays])
+        idle, earning, mixed = lax.map(lambda pairs: _recurring(prepared, *pairs), searches)
+        return Ending(prepared.terminal, earning.any(), idle, mixed, earning, 2 * earning.any(1).astype(jnp.int32))
     if isinstance(rule, Given):
         policy = rule.given
-        size = policy_mean(jnp.where(prepared.live, jnp.abs(prepared.R), 0), policy)
-        quiet = jnp.abs(rule.value(prepared.R)) <= 4 * roundoff(dtype) * size
+        used = is_nonzero(as_weights(policy, R))
+        size = policy_mean(jnp.where(live, jnp.abs(R), 0), policy)
+        cancels = (
+            (used & pays).any(1) & (used & costs).any(1) & (jnp.abs(rule.value(R)) <= 4 * roundoff(R.dtype) * size)
+        )
+        quiet = cancels | ~(used & (pays | costs)).any(1)
     else:
         # Any choice earns entropy, so only a state with one action can idle.
-        policy = prepared.live.astype(dtype)
-        quiet = (prepared.live.sum(1) == 1) & free.any(1)
-    step = stride(problem.chain(policy, prepared.terminal))
-    ended = prepared.terminal | (active & ~reach(step, ~quiet | prepared.terminal, dtype, active))
-    unbounded = active & ~reach(step, ended, dtype, active).all()
+        policy, used = prepared.live.astype(R.dtype), live
+        quiet = (live.sum(1) == 1) & free.any(1)
+    step = strides(problem.chain(policy, prepared.terminal))[0]
+    ended = prepared.terminal | (active & ~reach(step, ~quiet | prepared.terminal, R.dtype, active))
+    lost = active & ~reach(step, ended, R.dtype, active)
+    trapped = used & (ended | lost)[:, None] & active
     if not isinstance(rule, Given):
         # Putting off the end at no cost earns entropy without limit.
-        unbounded |= _endless(prepared, free & ~ended[:, None], active).any()
-    return Ending(ended, None, unbounded)
+        earning = _endless(prepared, (free | pays) & ~ended[:, None], live)
+        lost |= earning.any(1)
+        trapped |= earning
+    return Ending(ended, lost.any(), None, None, trapped, jnp.where(lost, 4, jnp.where(ended, 0, 2)).astype(jnp.int32))
 
 
 def make_proper(
@@ -95,7 +130,7 @@ def make_proper(
 
     def join(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         policy, joined, tolerated = state
-        into = with_stop(prepared.mean(joined.astype(dtype)), tiny)
+        into = with_stop(prepared.chance(joined), tiny)
         cost = jnp.where(~joined[:, None] & (into > 0), loss, jnp.inf)
         least = cost.min()
         tolerated = jnp.where(least <= tolerated, tolerated, 2 * least)
@@ -106,7 +141,7 @@ def make_proper(
     joined, A = prepared.terminal | ~active, prepared.R.shape[1]
     if not prepared.model._fits_matrix:  # Most states end as proposed, which a search of that one chain finds sooner.
         joined |= proposed == A
-        joined = reach(stride(problem.chain(jnp.minimum(proposed, A - 1), joined)), joined, dtype, active)
+        joined = reach(strides(problem.chain(jnp.minimum(proposed, A - 1), joined))[0], joined, dtype, active)
     start = (proposed, joined, jnp.zeros((), dtype))
     policy, joined, _ = lax.while_loop(lambda state: ~state[1].all() & (state[2] < jnp.inf), join, start)
     return policy, joined.all()

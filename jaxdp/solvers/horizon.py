@@ -54,8 +54,9 @@ def backward_induction(
     checks.require_model(mdp)
     T, S, A = inputs.count("horizon", horizon, least=0), mdp.n_states, mdp.n_actions
     # Under `jit` the tables over actions are dropped if nothing reads them.
-    size = T * S * (2 if is_traced(mdp, gamma, rewards, final_value) else A + 2) * mdp.dtype.itemsize
-    require_memory(size, f"A solution for {T:,} steps of {S:,} states", "Use solve for a long horizon.")
+    tables = 0 if is_traced(mdp, gamma, rewards, final_value, temperature) else 1 if temperature is None else 3
+    size = T * (S * (tables * A + 3) + 1) * mdp.dtype.itemsize
+    require_memory(size, f"A solution for {T:,} steps of {S:,} states", "Use solve for a long horizon.", mdp)
     if rewards is not None:
         rewards = inputs.as_array("rewards", rewards)
         inputs.require_shape("rewards", rewards, (T, S, A), "[T, S, A]")
@@ -139,7 +140,7 @@ def _induct(
     valid &= allowed & prepared.valid() & ~bad.any()
     bound = bounds.max(initial=0) + 4 * u * largest(lax.stop_gradient(value))
     # The bound takes every sum at its worst, which would refuse healthy solves. This is the likely error.
-    likely = bound / (2 * prepared.model._product_terms + 8)
+    likely = bound / (2 * prepared.terms + 8)
     ok = valid & jnp.isfinite(bound) & (likely <= 4e-3 * largest(lax.stop_gradient(value)) + _noise(prepared, horizon))
     status = jnp.where(ok, Status.CONVERGED, jnp.where(valid, Status.PRECISION, Status.INVALID)).astype(jnp.int32)
     bound = jnp.where(valid, jnp.fmin(bound, jnp.inf), jnp.inf)

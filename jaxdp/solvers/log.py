@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.solvers.solution import History
+from jaxdp.numerics.arrays import take
+from jaxdp.solvers.solution import History, Solution
 
 _bars: list[Any] = []
 _lock = threading.Lock()
@@ -26,6 +27,24 @@ def _show(iterations: Any, bound: Any, shown: Any, last: Any) -> None:
         _bars[0].update(int(iterations) - _bars[0].n)
         if last:
             _bars.pop().close()
+
+
+def require_host() -> None:
+    """Raises ValueError if JAX has no CPU device, through which a running program reports its progress."""
+    try:
+        jax.local_devices(backend="cpu")
+    except RuntimeError as error:
+        raise ValueError(
+            "progress=True needs JAX's CPU backend, which JAX_PLATFORMS leaves out. Add it, as in "
+            "JAX_PLATFORMS=cuda,cpu, or use history=n instead."
+        ) from error
+
+
+def without_padding(solution: Solution) -> Solution:
+    """The solution with its last iteration in the unused rows of its history, where `debug_nans` would stop at NaN."""
+    assert solution.history is not None
+    rows = jnp.minimum(jnp.arange(len(solution.history.value), dtype=jnp.int32), solution.iterations - 1)
+    return dataclasses.replace(solution, history=History(*(take(x, rows) for x in solution.history)))
 
 
 @jax.tree_util.register_dataclass

@@ -26,7 +26,7 @@ _MOST_DOUBTFUL = 6
 
 
 class Pass(NamedTuple):
-    """One problem for the loop: the user's, or the one that bounds its error (see `careful.py`)."""
+    """One problem for the loop: the user's, the one that bounds its error (`careful.py`), or `cycles.py`'s."""
 
     R: Array
     reward_error: Array | None
@@ -39,6 +39,7 @@ class Pass(NamedTuple):
     floor: Array
     """Second-order rounding of the first pass, which the second ignores where it could repeat for ever."""
     is_first: Array
+    bounds_error: Array
     active: Array
 
 
@@ -75,7 +76,7 @@ def _step(problem: Problem, ending: Ending, state: Round, target: Array, is_firs
         # From above, that discount would favour putting the end off for free. This is the step from far below.
         depth = jnp.where(is_first & (state.rounds == 1) & ending.idle.any(), largest(state.values.high), 0)
         residual -= jnp.where(ended, 0, leak * depth)
-    return linear.solve(chain, residual, target=jnp.maximum(target, 1e-7 * largest(residual)))
+    return linear.solve(chain, residual, target=jnp.maximum(target, 1e-7 * largest(residual)), checked=False)
 
 
 def final_rounding(problem: Problem, values: Values) -> Array:
@@ -119,7 +120,7 @@ def converge(problem: Problem, ending: Ending, limits: Limits, task: Pass) -> Ro
         unsure = jnp.where(contraction < 1 / 16, 2 * contraction * largest(step.x), 0)
         if ending.idle is not None:
             # Free moves would chase the last bit of a tie along ever longer routes.
-            least = jnp.where(task.is_first, u**1.5 * largest(values.high), task.floor)
+            least = jnp.where(task.bounds_error, task.floor, u**1.5 * largest(values.high))
             unsure += least * episodic.with_stop(ending.idle, False)
         policy, gain = rule.improve(found.advantage, found.noise + unsure, state.policy)
         if not isinstance(rule, Soft):
@@ -134,7 +135,7 @@ def converge(problem: Problem, ending: Ending, limits: Limits, task: Pass) -> Ro
             # A real gain that closes a cycle can be earned again and again.
             real = max(1024, 4 * S) * (largest(residual) + noise.max())
             unbounded |= (~proper & jnp.isfinite(excess)) | (
-                task.is_first & (jnp.where(refused >= 0, gain, 0).max() > real)
+                ~task.bounds_error & (jnp.where(refused >= 0, gain, 0).max() > real)
             )
             gain = jnp.where(refused >= 0, 0, gain)
 

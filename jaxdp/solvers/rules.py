@@ -20,12 +20,12 @@ from jax import Array
 
 from jaxdp.models.policy import Policy, normalised, policy_mean
 from jaxdp.models.prepared import Prepared
-from jaxdp.numerics.arrays import is_float, pick, roundoff
+from jaxdp.numerics.arrays import first_largest, is_float, pick, roundoff
 from jaxdp.numerics.autodiff import overwrite
 
 
 def _first_best(q: Array) -> Array:
-    return jnp.argmax(q, axis=1).astype(jnp.int32)
+    return first_largest(q, axis=1)
 
 
 def _everywhere(error: Array, advantage: Array) -> Array:

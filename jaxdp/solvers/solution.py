@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,8 @@ from jaxtyping import Bool, Float, Int
 
 from jaxdp.numerics.arrays import is_float, is_traced
 from jaxdp.numerics.autodiff import nan_unless
+from jaxdp.numerics.exporting import exportable
+from jaxdp.numerics.modes import plain_modes
 
 
 class Status(enum.IntEnum):
@@ -27,7 +30,34 @@ class Status(enum.IntEnum):
     INVALID = 4
     """Traced input was bad."""
 
+    def __str__(self) -> str:
+        return self.name
 
+
+class _Statuses(np.ndarray):
+    """An integer array that prints the names of its statuses."""
+
+    def __str__(self) -> str:
+        names = {status.value: status.name for status in Status}
+        return np.array2string(np.asarray(self), formatter={"int": lambda code: names.get(int(code), str(code))})
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def __format__(self, spec: str) -> str:
+        return super().__format__(spec) if spec else str(self)
+
+    def __getitem__(self, index: Any) -> Any:
+        return np.asarray(np.asarray(self)[index]).view(_Statuses)
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(self.item())
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return np.asarray(array)[()]  # A comparison or a sum is no status.
+
+
+@exportable
 class History(NamedTuple):
     """The first n iterations. Rows after the last iteration are NaN."""
 
@@ -35,10 +65,11 @@ class History(NamedTuple):
     error_bound: Float[Array, " n"]
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Solution:
-    """A solver's answer. Under `vmap` every field gains a leading axis.
+    """A solver's answer. Under `vmap` every field gains a leading axis, and `solution[i]` is one member.
 
     Attributes:
         value: `[S]`. From `solve_average` it is the bias; from `backward_induction` it is `[T + 1, S]`.
@@ -47,7 +78,6 @@ class Solution:
         error_bound: `max|value - exact|` is at most this, rounding included, and the policy loses at most
             twice this. From `solve_average` it bounds the gain.
         iterations: Rounds of the outer loop.
-        status: A `Status`, as an integer.
         history: What `history=n` recorded, or None.
         log_policy: From soft solvers, or None.
         gain: From `solve_average`, or None.
@@ -58,10 +88,19 @@ class Solution:
     advantage: Float[Array, "... S A"]
     error_bound: Float[Array, "..."]
     iterations: Int[Array, "..."]
-    status: Int[Array, "..."]
+    _status: Int[Array, "..."]
     history: History | None = None
     log_policy: Float[Array, "... S A"] | None = None
     gain: Float[Array, "... S"] | None = None
+
+    @property
+    def status(self) -> Int[Array, "..."]:
+        """A `Status`, as an integer array. Outside a transform it prints by name."""
+        code = self._status
+        concrete = isinstance(code, Array | np.ndarray | np.generic) and not is_traced(code)
+        if concrete and getattr(code, "is_fully_addressable", True):
+            return np.asarray(code).view(_Statuses)  # type: ignore[return-value]
+        return code
 
     @property
     def q(self) -> Float[Array, "... S A"]:
@@ -72,15 +111,25 @@ class Solution:
     @property
     def converged(self) -> Bool[Array, "..."]:
         """Whether the status is `CONVERGED`."""
-        return self.status == Status.CONVERGED.value
+        return self._status == Status.CONVERGED.value
 
     @property
     def bias(self) -> Float[Array, "... S"] | None:
         """From `solve_average`, the relative values, with 0 at state 0. Otherwise None."""
         return None if self.gain is None else self.value
 
+    def __getitem__(self, index: Any) -> "Solution":
+        """Members of a batch, by any index into the batch's axes."""
+        batch = jnp.shape(self._status)
+        if not batch:
+            raise TypeError("This Solution is no batch, so it cannot be indexed. Index its `.value` or `.policy`.")
+        xp = jnp if is_traced(index) else np  # NumPy refuses an index out of range, where JAX would clamp it.
+        members = xp.arange(math.prod(batch)).reshape(batch)[index]
+        with plain_modes():
+            return jax.tree.map(lambda x: jnp.asarray(x).reshape(-1, *x.shape[len(batch) :])[members], self)
+
     def __repr__(self) -> str:
-        if is_traced(self) or not isinstance(self.status, Array | np.ndarray):
+        if is_traced(self) or not isinstance(self._status, Array | np.ndarray):
             return f"Solution(value {getattr(self.value, 'shape', self.value)})"
         status, bound = np.asarray(self.status), np.asarray(self.error_bound)
         if status.ndim:

@@ -46,7 +46,7 @@ def backup_rounding(prepared: Prepared, rule: Rule, q: Array, value: Array, befo
     if prepared.reward_error is not None:
         rounding += rule.value(q + 2 * prepared.reward_error) - value
     # Both the product and the row's sum are rounded.
-    return largest(rounding) + roundoff(q.dtype) * ((2 * prepared.model._product_terms + 5) * before + 3 * after)
+    return largest(rounding) + roundoff(q.dtype) * ((2 * prepared.terms + 5) * before + 3 * after)
 
 
 def assess(problem: Problem, centred: Array, q: Array) -> Backup:

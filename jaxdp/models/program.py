@@ -1,0 +1,313 @@
+"""The trace of a function as plain data, which can be compared exactly, pickled and run.
+
+A jaxpr can do none of the first two. It also shares memory with the NumPy arrays that it read, and traces custom
+derivative rules only when they are first needed, by which time their globals may have changed.
+"""
+
+import dataclasses
+import functools
+import pkgutil
+import sys
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive
+
+from jaxdp.numerics.arrays import is_traced
+
+# How many times a custom rule can be applied in a row. The Hessian of an occupancy takes three.
+_RULE_ORDERS = 4
+_INLINED = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
+_CONTROL_FLOW = ("scan", "while", "cond")
+
+
+class Type(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+
+    @classmethod
+    def of(cls, x: Any) -> "Type":
+        return cls(getattr(x, "shape", ()), getattr(x, "dtype", None))  # A token has neither.
+
+    def abstract(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(*self)
+
+
+def as_traced(x: Any, traced: Type) -> Any:
+    """`x` with the dtype that its place had in the trace."""
+    return x if Type.of(x).dtype == traced.dtype else x.astype(traced.dtype)
+
+
+class Constant:
+    """An array that cannot change, equal to another only if all its bits are."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value if isinstance(value, jax.Array) else np.array(value, jax.typeof(value).dtype)
+
+    def _bytes(self) -> np.ndarray:
+        is_key = jax.dtypes.issubdtype(self.value.dtype, jax.dtypes.prng_key)
+        return np.asarray(jax.random.key_data(self.value) if is_key else self.value).ravel().view(np.uint8)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Constant) or Type.of(self.value) != Type.of(other.value):
+            return False
+        with jax.core.eval_context():
+            return self.value is other.value or np.array_equal(self._bytes(), other._bytes())
+
+    def __hash__(self) -> int:
+        with jax.core.eval_context():
+            return zlib.crc32(self._bytes())
+
+
+Operand = int | Constant
+"""An integer counts through a program's inputs, and then the results of its steps."""
+
+
+class Step(NamedTuple):
+    operation: Any
+    """A JAX primitive, or one of `CALLS`."""
+    params: dict[str, Any]
+    operands: tuple[Operand, ...]
+    types: tuple[Type, ...]
+    """Those of the operands."""
+    results: tuple[Type, ...]
+    varying: tuple[bool, ...] = ()
+    """Which operands depend on the vector, once `linearity.read` has looked."""
+
+    @property
+    def name(self) -> str:
+        return getattr(self.operation, "name", self.operation)
+
+    def __reduce__(self) -> tuple:
+        return _load_step, (_address(self.operation), *self[1:])
+
+
+Apply = Callable[[Step, list[Any]], list[Array]]
+
+
+def bind(step: Step, operands: list[Any], apply: Apply | None = None) -> list[Array]:
+    """Runs one step. `apply`, if given, runs the steps of its loop bodies and branches."""
+    if step.operation in CALLS:
+        return CALLS[step.operation](functools.partial(step.params["body"], apply=apply), step.params)(*operands)
+    params = _map_programs(lambda program: program.as_jaxpr(apply), step.params)
+    if "precision" in params:  # The default on recent GPUs keeps only 10 bits.
+        params["precision"] = (lax.Precision.HIGHEST,) * 2
+    results = step.operation.bind(*operands, **step.operation.get_bind_params(params))
+    return list(results) if step.operation.multiple_results else [results]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    inputs: tuple[Type, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Operand, ...]
+    is_open: bool = False
+    """Whether it stands for a jaxpr with no place for constants."""
+    jaxpr: Any = None
+    """What it was read from, if tracing it again might not give that back, as for the body of a kernel."""
+
+    def __call__(self, *arguments: Any, apply: Apply | None = None) -> list[Array]:
+        values = list(arguments)
+
+        def read(operands: Sequence[Operand]) -> list[Any]:
+            return [x.value if isinstance(x, Constant) else values[x] for x in operands]
+
+        for step in self.steps:
+            values += (apply or bind)(step, read(step.operands))
+        return read(self.outputs)
+
+    def as_jaxpr(self, apply: Apply | None = None) -> Any:
+        if self.jaxpr is not None:
+            return self.jaxpr
+        traced = jax.make_jaxpr(functools.partial(self, apply=apply))(*(x.abstract() for x in self.inputs))
+        return traced.jaxpr if self.is_open else traced
+
+    @functools.cached_property
+    def _key(self) -> tuple[int, tuple]:
+        steps = tuple((step.operation, _exactly(step.params), step.operands, step.results) for step in self.steps)
+        key = (self.inputs, steps, self.outputs)
+        return hash(key), key
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Program) and self._key == other._key)
+
+    def __hash__(self) -> int:
+        return self._key[0]
+
+    def __reduce__(self) -> tuple:
+        return Program, (self.inputs, self.steps, self.outputs, self.is_open)
+
+
+def _exactly(x: Any) -> Any:
+    """A key for a primitive's parameter. Python takes 0.0 for -0.0 and 1 for True, and NaN for nothing."""
+    if isinstance(x, dict):
+        return tuple((name, _exactly(value)) for name, value in sorted(x.items()))
+    if isinstance(x, tuple | list):
+        return type(x), *map(_exactly, x)
+    if isinstance(x, float | complex | np.generic | np.ndarray):
+        return np.asarray(x).dtype, np.shape(x), np.asarray(x).tobytes()
+    return type(x), x
+
+
+def _map_programs(fn: Callable[[Any], Any], params: dict[str, Any], kind: Any = Program) -> dict[str, Any]:
+    def visit(x: Any) -> Any:
+        if isinstance(x, kind):
+            return fn(x)
+        if isinstance(x, tuple) and any(isinstance(part, kind) for part in x):
+            return getattr(x, "_make", tuple)(map(visit, x))
+        return x
+
+    return {name: visit(value) for name, value in params.items()}
+
+
+def trace(fn: Callable, *arguments: Any, orders: int = _RULE_ORDERS) -> tuple[Program, tuple, Any]:
+    """Returns the program, the traced values that `fn` closes over, which are its first inputs, and the result."""
+    with jax.default_matmul_precision("highest"):
+        traced, result = jax.make_jaxpr(fn, return_shape=True)(*arguments)
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in traced.out_avals]
+        captured = tuple(filter(is_traced, traced.consts))
+        return _describe(traced, orders, captured), captured, jax.tree.structure(result).unflatten(shapes)
+
+
+def _describe(traced: Any, orders: int, captured: tuple = ()) -> Program:
+    """Leaves out what does not change the result: names, inner `jit`, weak types and unused values."""
+    inputs = (*map(Type.of, captured), *(Type.of(x.aval) for x in getattr(traced, "jaxpr", traced).invars))
+    steps: list[Step] = []
+    n_values = len(inputs)
+    lifted = {id(x): place for place, x in enumerate(captured)}
+
+    def constant(x: Any) -> Operand:
+        if is_traced(x) and id(x) not in lifted:
+            raise TypeError("it closes over a traced value; pass that as an argument")
+        return lifted[id(x)] if is_traced(x) else Constant(x)
+
+    def inline(traced: Any, arguments: Sequence[Operand]) -> list[Operand]:
+        nonlocal n_values
+        jaxpr = getattr(traced, "jaxpr", traced)
+        constants = map(constant, getattr(traced, "consts", ()))
+        known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True))
+
+        def read(variables: Sequence[Any]) -> list[Operand]:
+            return [Constant(np.array(x.val, x.aval.dtype)) if isinstance(x, Literal) else known[x] for x in variables]
+
+        for equation in _needed(jaxpr):
+            name, operands = equation.primitive.name, read(equation.invars)
+            given, made = (tuple(Type.of(x.aval) for x in xs) for xs in (equation.invars, equation.outvars))
+            if name in _INLINED:
+                results = inline(equation.params[_INLINED[name]], operands)
+            elif name in ("convert_element_type", "stage") and given == made:
+                results = operands
+            else:
+                steps.append(Step(*_operation(equation, orders), tuple(operands), given, made))
+                results, n_values = list(range(n_values, n_values + len(made))), n_values + len(made)
+            known.update(zip(equation.outvars, results, strict=True))
+        return read(jaxpr.outvars)
+
+    outputs = inline(traced, range(len(captured), len(inputs)))
+    return Program(inputs, tuple(steps), tuple(outputs), is_open=not isinstance(traced, ClosedJaxpr))
+
+
+def _needed(jaxpr: Any) -> list[Any]:
+    used, needed = {id(x) for x in jaxpr.outvars}, []
+    for equation in reversed(jaxpr.eqns):
+        if equation.effects or any(id(x) in used for x in equation.outvars):
+            used.update(map(id, equation.invars))
+            needed.append(equation)
+    return needed[::-1]
+
+
+def _operation(equation: Any, orders: int) -> tuple[Any, dict[str, Any]]:
+    name, params = equation.primitive.name, equation.params
+    if name in ("custom_jvp_call", "custom_vjp_call"):
+        rule = _rule(equation, orders - 1) if orders else f"it is differentiated more than {_RULE_ORDERS} times"
+        return name, {"body": _describe(params["call_jaxpr"], orders), "rule": rule}
+    if name == "remat2":
+        return name, {"body": _describe(params["jaxpr"], orders), "policy": params["policy"]}
+
+    def nested(jaxpr: Any) -> Program:
+        return dataclasses.replace(_describe(jaxpr, orders), jaxpr=None if name in _CONTROL_FLOW else jaxpr)
+
+    return equation.primitive, _map_programs(nested, params, (Jaxpr, ClosedJaxpr))
+
+
+def _rule(equation: Any, orders: int) -> Program | str:
+    """A custom derivative as a function of the operands and the (co)tangents, or else why it cannot be traced."""
+    operands, results = ([Type.of(x.aval).abstract() for x in xs] for xs in (equation.invars, equation.outvars))
+    forward = equation.primitive.name == "custom_jvp_call"
+
+    def derivative(operands: list[Array], change: list[Array]) -> list[Array]:
+        def call(*floats: Array) -> list[Array]:
+            merged = _among(operands, floats, lambda x: x)
+            return _floats(equation.primitive.bind(*merged, **equation.primitive.get_bind_params(equation.params)))
+
+        if forward:
+            return jax.jvp(call, _floats(operands), change)[1]
+        return list(jax.vjp(call, *_floats(operands))[1](change))
+
+    try:
+        return _describe(jax.make_jaxpr(derivative)(operands, _floats(operands if forward else results)), orders)
+    except Exception as error:  # A rule that fails does no harm until a derivative needs it.
+        return str(error)
+
+
+def _floats(values: Sequence[Any], like: Sequence[Any] | None = None) -> list[Any]:
+    return [x for x, kind in zip(values, like or values, strict=True) if jnp.issubdtype(kind.dtype, jnp.inexact)]
+
+
+def _among(like: Sequence[Any], floats: Sequence[Any], otherwise: Callable[[Any], Any]) -> list[Any]:
+    """The inverse of `_floats`."""
+    rest = iter(floats)
+    return [next(rest) if _floats([x]) else otherwise(x) for x in like]
+
+
+def _derive(rule: Program | str, operands: Sequence[Any], change: Sequence[Any]) -> list[Array]:
+    if isinstance(rule, str):
+        raise ValueError(f"A custom derivative rule in the model's function cannot be used: {rule}.")
+    return rule(*operands, *change)
+
+
+def _with_jvp(body: Callable, params: dict[str, Any]) -> Callable:
+    fn = jax.custom_jvp(lambda *operands: body(*operands))
+
+    @fn.defjvp
+    def _(operands: tuple, tangents: tuple) -> tuple[list[Array], list[Any]]:
+        results, moved = fn(*operands), _derive(params["rule"], operands, _floats(tangents, operands))
+        return results, _among(results, moved, lambda x: np.zeros(x.shape, jax.dtypes.float0))
+
+    return fn
+
+
+def _with_vjp(body: Callable, params: dict[str, Any]) -> Callable:
+    fn = jax.custom_vjp(lambda *operands: body(*operands))
+
+    def backward(operands: tuple, cotangents: list[Array]) -> tuple:
+        return tuple(_among(operands, _derive(params["rule"], operands, _floats(cotangents)), lambda _: None))
+
+    fn.defvjp(lambda *operands: (fn(*operands), operands), backward)
+    return fn
+
+
+CALLS: dict[Any, Callable[[Callable, dict[str, Any]], Callable]] = {
+    "custom_jvp_call": _with_jvp,
+    "custom_vjp_call": _with_vjp,
+    "remat2": lambda body, params: jax.checkpoint(body, policy=params["policy"]),
+}
+
+
+@functools.cache
+def _address(operation: Any) -> str:
+    """Where a primitive can be imported from, as pickle finds a function. A public module is preferred."""
+    if not isinstance(operation, Primitive):
+        return operation
+    modules = {name: getattr(module, "__dict__", {}) for name, module in list(sys.modules.items())}
+    found = [f"{name}:{key}" for name, names in modules.items() for key, x in list(names.items()) if x is operation]
+    return min(found, key=lambda address: (not address.startswith("jax."), "._" in address, address))
+
+
+def _load_step(address: str, *fields: Any) -> Step:
+    return Step(address if address in CALLS else pkgutil.resolve_name(address), *fields)

@@ -1,0 +1,88 @@
+"""Iterating on the system of `equation.py` with direct or Krylov steps, which count only if the residual falls."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp.numerics.arrays import largest, roundoff, select
+from jaxdp.numerics.equation import ACCEPT, AIM, Equation, Map
+from jaxdp.numerics.krylov import bicgstab, irregular
+
+
+class Round(NamedTuple):
+    x: Array
+    residual: Array
+    size: Array
+    length: Array
+    steps: Array
+    finished: Array
+
+
+def refine(equation: Equation, start: Array, steps: Array, direct: Map | None) -> tuple[Round, Array]:
+    """Alternates an accelerated step with sweeps, which always contract. Both lengthen while progress is slow.
+
+    Also returns the amplification met: how far x moved, over the residual that it started with.
+    """
+    n, dtype = len(start), start.dtype
+    holds = direct is not None and equation.system.direct_holds
+    aim = jnp.where(holds, ACCEPT // 2, AIM).astype(dtype)
+
+    def by_krylov(state: Round, length: Array) -> Array:
+        target = jnp.maximum(equation.target, roundoff(dtype) * AIM * state.size)
+        target = jnp.maximum(target, roundoff(dtype) * equation.norm(state.x))
+        return bicgstab(lambda x: equation.centre(equation.apply(x)), state.residual, equation.norm, target, length)
+
+    def accelerate(state: Round, length: Array) -> Array:
+        if direct is None:
+            return by_krylov(state, length)
+        if holds is True:
+            return direct(state.residual)
+        return lax.cond(holds, lambda: direct(state.residual), lambda: by_krylov(state, length))
+
+    def one_round(state: Round) -> Round:
+        length = jnp.minimum(state.length, equation.max_steps - state.steps)
+        x = equation.regauge(state.x + accelerate(state, length))
+        residual = equation.residual(x)
+        size = equation.norm(residual)
+        x, residual, size = select(size < state.size, (x, residual, size), state[:3])
+        quick = size < state.size / 4
+        sweeps = jnp.where(quick | equation.within(ACCEPT, x, size), 0, length)
+
+        def damped_sweep(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+            # Damped, because a periodic chain would otherwise go round for ever at a discount of 1.
+            x = equation.regauge(pair[0] + 0.875 * pair[1])
+            return x, equation.residual(x)
+
+        x, residual = lax.fori_loop(0, sweeps, damped_sweep, (x, residual))
+        size = equation.norm(residual)
+        steps = state.steps + sweeps + jnp.where(holds, 1, length)
+        slow = ~(size < state.size / 2)
+        # News crosses the chain in n sweeps, so only a longer round that gains nothing shows a stall.
+        stalled = slow & (equation.within(ACCEPT, x, size) | (state.length > 2 * n + 1000))
+        solved = equation.within(aim, x, size)
+        finished = solved | stalled | (steps >= equation.max_steps) | ~jnp.isfinite(size)
+        return Round(x, residual, size, jnp.where(quick, 1, 2) * state.length, steps, finished)
+
+    residual = equation.residual(start)
+    size = equation.norm(residual)
+    solved = jnp.where(holds, equation.within(aim, start, size), size == 0)
+    first = Round(start, residual, size, jnp.where(holds, 8, 64).astype(jnp.int32), steps, solved | ~jnp.isfinite(size))
+    last = lax.while_loop(lambda state: ~state.finished, one_round, first)
+    return last, equation.norm(last.x - start) / jnp.where(size > 0, size, 1)
+
+
+def slowest_mode(equation: Equation, active: Array) -> Array:
+    """The most that the system amplifies, by two steps of inverse iteration from an irregular vector.
+
+    A transposed solution is so large that an error in a slow mode can leave less residual than its rounding.
+    """
+    zero = jnp.zeros_like(equation.b)
+
+    def step(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        probe = equation.with_right_side(equation.centre(state[0] / largest(state[0])), target=1e-2)
+        last, amplification = refine(probe, zero, jnp.int32(0), None)
+        solved = probe.within(ACCEPT, last.x, last.size)
+        return last.x, jnp.where(solved, jnp.maximum(amplification, state[1]), jnp.inf)
+
+    return lax.fori_loop(0, 2 * active, step, (irregular(zero), zero[0]))[1]

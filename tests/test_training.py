@@ -1,0 +1,104 @@
+"""Derivatives are finite wherever the value is, and accurate to 1e-3 in float32 and 1e-8 in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import sparse
+from scipy.sparse.linalg import spsolve
+from scipy.special import softmax
+
+import jaxdp
+from tests import reference
+from tests.models import Arrays, build
+from tests.test_large import chain
+
+
+def limit(dtype):
+    return 1e-3 if dtype == np.float32 else 1e-8
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("dense", "float32"), ("dense", "float64"), ("operator", "float32")], indirect=["dtype"]
+)
+def test_a_fresh_network_under_least_squares(kind, dtype):
+    """Nearly uniform rows and errors that sum to 0 leave a linear system whose right side is nearly all rounding."""
+    S, A = 100, 4
+
+    @jax.jit
+    @jax.grad
+    def gradient(R, P, e):
+        mdp = jaxdp.MDP(P, R) if kind == "dense" else jaxdp.OperatorMDP(jnp.matmul, P, R)
+        return (jaxdp.solve(mdp, 0.95).q * e).sum()
+
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        P = softmax([0.01, 1e-4, 0, 1][seed % 4] * rng.normal(size=(S, A, S)), axis=2).astype(dtype)
+        R, e = rng.normal(size=(2, S, A)).astype(dtype)
+        e -= e.mean()
+        rows = P / P.sum(-1, keepdims=True, dtype=float)
+        exact = e + reference.occupancy(rows, reference.best_policy(rows, R, 0.95), 0.95, 0.95 * np.tensordot(e, rows))
+        assert np.abs(gradient(R, P, e) - exact).sum() <= limit(dtype) / 100 * np.abs(exact).sum(), seed
+
+
+def test_training_a_network_through_solve():
+    optax = pytest.importorskip("optax")
+    S, A, width = 100, 4, 16
+    keys = jax.random.split(jax.random.key(0), 4)
+    features = jax.random.normal(keys[0], (S, A, width))
+    target = jnp.sin(features[..., 0] + features[..., 1])
+    weights = [jax.random.normal(keys[1], (width, width)) / 4, jax.random.normal(keys[2], (width, S + 1)) / 400]
+    optimiser = optax.adam(3e-3)
+
+    def loss(weights):
+        out = jnp.tanh(features @ weights[0]) @ weights[1]
+        return jnp.mean((jaxdp.solve(jaxdp.MDP(jax.nn.softmax(out[..., 1:]), out[..., 0]), 0.95).q - target) ** 2)
+
+    def step(state, _):
+        value, gradient = jax.value_and_grad(loss)(state[0])
+        change, moments = optimiser.update(gradient, state[1])
+        return (optax.apply_updates(state[0], change), moments), value
+
+    losses = jax.lax.scan(step, (weights, optimiser.init(weights)), None, 2000)[1]
+    assert np.isfinite(losses).all()
+    assert losses[-1] < losses[0] / 10
+
+
+def visits_by_lu(arrays, gamma, start):
+    n, _, k = arrays.prob.shape
+    prob = arrays.prob[:, 0] / arrays.prob[:, 0].sum(-1, keepdims=True, dtype=float)
+    P = sparse.csc_array((prob.ravel(), (arrays.next_state[:, 0].ravel(), np.repeat(np.arange(n), k))), (n, n))
+    return spsolve(sparse.eye_array(n, format="csc") - gamma * P, start)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [("sparse", "float32"), ("sparse", "float64"), ("event", "float32"), ("operator", "float32")],
+    indirect=["dtype"],
+)
+def test_occupancies_of_slow_chains_with_no_band(kind, dtype):
+    gammas = dtype.type([0.999, 0.99999] if dtype == np.float32 else [0.999, 1 - 1e-7])
+    policy = np.zeros(300, int)
+
+    def visits(arrays, gamma):
+        return jaxdp.occupancy(build(kind, arrays), policy, gamma, start=5)[:, 0]
+
+    run = jax.jit(jax.vmap(visits, (None, 0)))
+    for name in ("cycle", "classes", "queue", "shuffled"):
+        arrays = chain(name).astype(dtype)
+        for found, gamma in zip(run(arrays, gammas), gammas, strict=True):
+            exact = visits_by_lu(arrays, float(gamma), np.eye(300)[5])
+            assert np.abs(found - exact).sum() <= limit(dtype) * exact.sum(), (name, gamma)
+
+
+@pytest.mark.parametrize("kind", ["sparse", "operator"])
+def test_a_state_that_very_many_lead_to(kind):
+    """In float32, 300,000 equal flows into one state add up with an error of some tenths of a percent."""
+    n, gamma = 300_000, 0.9
+    s = np.arange(n, dtype=np.int32)
+    prob = np.broadcast_to(np.float32([0.7, 0.3]), (n, 1, 2))
+    arrays = Arrays(np.c_[s, 0 * s][:, None], prob, np.zeros((n, 1), np.float32), None, None)
+    found = jax.jit(lambda arrays: jaxdp.occupancy(build(kind, arrays), 0 * s, gamma))(arrays)[:, 0]
+    exact = np.full(n, 1 / n / (1 - 0.7 * gamma))
+    exact[0] = 1 / (1 - gamma) - exact[1:].sum()
+    np.testing.assert_allclose(found, exact, rtol=1e-3)
