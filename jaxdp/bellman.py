@@ -19,6 +19,7 @@ from jaxdp.models.policy import as_policy, bad_states, checked_policy, normalise
 from jaxdp.models.prepared import prepare
 from jaxdp.numerics.arrays import eagerly_if_concrete, is_float, is_traced, pick
 from jaxdp.numerics.autodiff import finite, nan_unless
+from jaxdp.numerics.modes import plain_modes
 from jaxdp.numerics.sharding import compiled
 
 
@@ -96,6 +97,7 @@ def _compute_backup(
     return nan_unless(valid, policy_mean(finite(q), policy), prepared.inputs), valid
 
 
+@plain_modes()
 def state_values(q: ArrayLike, policy: ArrayLike | None = None) -> Float[Array, " S"]:
     """v(s) = sum_a policy(a | s) q(s, a), or max_a q(s, a) with no policy.
 
@@ -115,13 +117,19 @@ def state_values(q: ArrayLike, policy: ArrayLike | None = None) -> Float[Array, 
         available, exempt = table != -jnp.inf, (table == 0).all(1)
         if not is_traced(table, policy):
             require_valid(policy, available, exempt)
+    return _policy_values(table, policy, available, exempt)
+
+
+@compiled()
+def _policy_values(q: Array, policy: Array, available: Array, exempt: Array) -> Array:
     bad = bad_states(policy, available, jnp.zeros_like(exempt))
     if is_float(policy):
-        policy = jnp.where(bad[:, None], 1, policy.astype(table.dtype))
+        policy = jnp.where(bad[:, None], 1, policy.astype(q.dtype))
         policy /= policy.sum(1, keepdims=True)
-    return nan_unless(~(bad & ~exempt).any(), policy_mean(table, policy))
+    return nan_unless(~(bad & ~exempt).any(), policy_mean(q, policy))
 
 
+@plain_modes()
 def uniform_policy(mdp: Model) -> Float[Array, "S A"]:
     """Equal probability on every available action.
 

@@ -4,11 +4,15 @@ Nearly all of its time is compilation. So by default programs are compiled with 
 largest tables run a subset that covers each row and column. `pytest --full` does neither, and takes hours.
 """
 
+import os
+
 import jax
 import numpy as np
 import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+os.environ["MPLBACKEND"] = "Agg"
+OPTIONAL = {"gymnasium", "matplotlib", "optax", "pandas"}
 
 
 def pytest_addoption(parser):
@@ -24,6 +28,18 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Skips a test whose example or page needs a package that is missing, as on a machine with little but JAX."""
+    try:
+        return (yield)
+    except ImportError as error:
+        missing = (error.__cause__ if isinstance(error.__cause__, ImportError) else error).name
+        if missing in OPTIONAL:
+            pytest.skip(f"needs {missing}")
+        raise
 
 
 @pytest.fixture(params=["float32", "float64"])

@@ -61,9 +61,23 @@ def check_batch(mesh):
     agree(slopes, (exact(1e-7) - exact(-1e-7)) / 2e-7)
 
 
+def check_unsharded_batch():
+    """Devices that hold no part of a batch must not stop it from being taken in chunks."""
+    mdp, gammas = build("sparse", chain("mixing", 20_000).astype(np.float32)), np.ones(256, np.float32)
+    program = jax.jit(jax.vmap(jaxdp.solve, (None, 0))).lower(mdp, gammas).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2 * program.memory_analysis().output_size_in_bytes
+
+
 def main(what):
     mesh = jax.make_mesh((jax.device_count(),), ("x",), (AxisType.Explicit if "explicit" in what else AxisType.Auto,))
-    if what.endswith("batch"):
+    if what == "unsharded":
+        check_unsharded_batch()
+    elif what == "explicit context":
+        with jax.set_mesh(mesh):
+            mdp = jaxdp.shard(build("sparse", ARRAYS))
+            assert not mdp.prob.sharding.is_fully_replicated
+            agree(jaxdp.solve(mdp, 0.9).value, VALUES)
+    elif what.endswith("batch"):
         check_batch(mesh)
     elif what == "explicit":
         check_model(build("sparse", jax.device_put(ARRAYS, NamedSharding(mesh, PartitionSpec("x")))))

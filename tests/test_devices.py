@@ -34,7 +34,11 @@ def finish(*processes):
 
 @pytest.mark.parametrize(
     "what",
-    ["dense,sparse,event,operator,example", "explicit,batch", pytest.param("explicit batch", marks=pytest.mark.full)],
+    [
+        "dense,sparse,event,operator,example",
+        "explicit,batch,explicit context,unsharded",
+        pytest.param("explicit batch", marks=pytest.mark.full),
+    ],
 )
 def test_four_devices(what):
     finish(start(4, what))

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import matplotlib
 import pytest
 
 import jaxdp
@@ -19,7 +18,6 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
-    matplotlib.use("Agg")
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(), {}
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
@@ -29,7 +27,8 @@ def test_page(page, tmp_path, monkeypatch):
 
 
 def test_docstrings():
-    matplotlib.use("Agg")
+    pytest.importorskip("matplotlib")
+    pytest.importorskip("gymnasium")
     results = [
         doctest.testmod(importlib.import_module(module.name), extraglobs={"jax": jax, "jnp": jnp, "jaxdp": jaxdp})
         for module in pkgutil.walk_packages(jaxdp.__path__, "jaxdp.")

@@ -7,16 +7,13 @@ import sys
 from pathlib import Path
 
 import jax
-import matplotlib
 import numpy as np
 import pytest
-from matplotlib import pyplot
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import logsumexp
 
 from jaxdp import problems
 
-matplotlib.use("Agg")
 ROOT = Path(__file__).parent.parent
 
 
@@ -39,8 +36,10 @@ def run(capsys, tmp_path):
         print(output)
         assert f"Device: {jax.devices()[0]}" in output
         assert not jax.config.jax_enable_x64
-        assert not plot or pyplot.imread(picture).std() > 0
-        pyplot.close("all")
+        if plot:
+            pyplot = importlib.import_module("matplotlib.pyplot")
+            assert pyplot.imread(picture).std() > 0
+            pyplot.close("all")
         return results, output
 
     return run

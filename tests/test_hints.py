@@ -51,7 +51,7 @@ def test_a_ring_with_a_wrong_bandwidth():
 def test_a_wrong_band_skips_no_check():
     """Two halves that barely meet, one of them by a long jump. A residual cannot tell their shares."""
     half, s = N // 2, AGES[:, None]
-    next_state = np.c_[s // half * half + (s + [1, 7]) % half, (s + half) % N][:, None].astype(np.int32)
+    next_state = np.c_[s // half * half + (s + np.array([1, 7])) % half, (s + half) % N][:, None].astype(np.int32)
     cross = np.where(AGES < half, 1e-9, 3e-9)[:, None]
     prob = np.float32(np.c_[np.full((N, 2), 0.5), cross][:, None])
     arrays = Arrays(next_state, prob, np.zeros((N, 1), np.float32), None, None)

@@ -55,7 +55,7 @@ LINEAR = {
     "differences": lambda P, v: v + (P * (v[None] - v[:, None])).sum(1),
     "interp": lambda P, v: jnp.interp(P @ jnp.arange(3.0), jnp.arange(3.0), v),
     "loop": lambda P, v: lax.fori_loop(0, 3, lambda k, total: total + P[:, k] * v[k], jnp.zeros(3)),
-    "carried weights": lambda P, v: lax.scan(lambda c, _: ((c[0] / 2, c[1] + c[0] @ v), None), (P / 1.5, 0 * v), None, 2)[0][1],
+    "carry": lambda P, v: lax.fori_loop(0, 2, lambda _, c: (c[0] / 2, c[1] + c[0] @ v), (P / 1.5, 0 * v))[1],
     "branch": lambda P, v: lax.cond(P[0, 0] > 0, jax.checkpoint(lambda v: P @ v), lambda v: v, v),
     "while": lambda P, v: lax.while_loop(lambda c: c[0] < P[2, 0], lambda c: (c[0] + 1, P @ c[1]), (0.0, v))[1],
     "scatter": lambda P, v: jnp.zeros(3).at[jnp.arange(9) // 3].add((P * v[None]).ravel()),
@@ -188,3 +188,46 @@ def test_a_program_for_cuda_keeps_every_digit(expect):
     assert products
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
     assert "stablehlo.convolution" not in program
+
+
+def by_blocks(weights, v):
+    return lax.fori_loop(0, 2, lambda k, total: total + weights[k] * jnp.roll(v, -k), jnp.zeros_like(v))
+
+
+def by_scatter(weights, v):
+    rows = jnp.arange(2 * len(v)) % len(v)
+    return jax.ops.segment_sum((weights[:, None] * jnp.stack([v, jnp.roll(v, -1)])).ravel(), rows, len(v))
+
+
+def by_long_products(weights, v):
+    eye = jnp.eye(len(v), dtype=v.dtype)
+    return (weights[0] * eye) @ v + (weights[1] * jnp.roll(eye, 1, 1) * v[None]).sum(1)
+
+
+# Each stays, or else moves on round a ring.
+RINGS = {
+    "loop": by_blocks,
+    "scatter": by_scatter,
+    "long products": by_long_products,
+    "interp": lambda w, v: jnp.interp(jnp.arange(len(v)) + w[1], jnp.arange(len(v) + 1.0), jnp.append(v, v[0])),
+    "convolve": lambda w, v: jnp.convolve(jnp.append(v, v[0]), w[::-1], "valid"),
+    "cumsum": lambda w, v: jnp.cumsum(w[:, None] * jnp.stack([v, jnp.roll(v, -1)]), axis=0)[1],
+}
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "scatter" else pytest.param(name, marks=pytest.mark.full) for name in RINGS]
+)
+def test_a_large_operator_under_vmap_of_grad(name):
+    """Parts of these programs run in float64, whatever the mode. Only state 0 pays, and seldom comes round again."""
+    n, gamma = 1100, 0.9
+
+    def value(p):
+        return jaxdp.solve(operator(RINGS[name], jnp.stack([1 - p, p]), np.eye(n, 1)), gamma).value[0]
+
+    p = np.float32([0.25, 0.5])
+    traced = jax.jit(jax.vmap(jax.value_and_grad(value))).trace(p)
+    values, slopes = traced.lower().compile()(p)
+    np.testing.assert_allclose(values, 1 / (1 - gamma * (1 - p)), rtol=1e-5)
+    np.testing.assert_allclose(slopes, -gamma / (1 - gamma * (1 - p)) ** 2, rtol=1e-4)
+    assert "callback" not in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -64,6 +64,7 @@ def test_a_failure_does_not_spread_along_a_scan(mdp):
 
 @pytest.mark.parametrize("solver", [jaxdp.solve, jaxdp.policy_iteration])
 def test_history_and_progress(mdp, solver, capfd):
+    pytest.importorskip("tqdm")
     solution = solver(mdp, 0.99, history=30, progress=True)
     jax.effects_barrier()
     n, (values, bounds) = int(solution.iterations), solution.history

@@ -2,15 +2,16 @@
 
 import sys
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from matplotlib.quiver import Quiver
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdp
 from jaxdp import plot
+
+plt = pytest.importorskip("matplotlib.pyplot")
+Quiver = pytest.importorskip("matplotlib.quiver").Quiver
 
 plt.switch_backend("agg")
 

@@ -98,7 +98,8 @@ def test_a_state_that_very_many_lead_to(kind):
     s = np.arange(n, dtype=np.int32)
     prob = np.broadcast_to(np.float32([0.7, 0.3]), (n, 1, 2))
     arrays = Arrays(np.c_[s, 0 * s][:, None], prob, np.zeros((n, 1), np.float32), None, None)
-    found = jax.jit(lambda arrays: jaxdp.occupancy(build(kind, arrays), 0 * s, gamma))(arrays)[:, 0]
+    mdp = jax.jit(lambda arrays: build(kind, arrays))(arrays)
     exact = np.full(n, 1 / n / (1 - 0.7 * gamma))
     exact[0] = 1 / (1 - gamma) - exact[1:].sum()
-    np.testing.assert_allclose(found, exact, rtol=1e-3)
+    for horizon in (None, 200):
+        np.testing.assert_allclose(jaxdp.occupancy(mdp, 0 * s, gamma, horizon=horizon)[:, 0], exact, rtol=1e-4)

@@ -183,7 +183,7 @@ def _column(mdp: Model, next_state: Array) -> Array:
 
 
 @compiled()
-def _columns(mdp: Model, next_states: Array) -> Array:
+def _columns(mdp: Model, next_states: Any) -> Array:
     """The probabilities `[len(next_states), S * A]`, with 0 in ignored rows and for states out of range."""
     return jax.vmap(lambda t: jnp.where(_kept(mdp), _column(mdp, t), 0).ravel())(next_states)
 

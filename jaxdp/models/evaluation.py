@@ -1,17 +1,16 @@
 """The ways to run the steps of an operator, once `linearity.read` has marked those that depend on v."""
 
 import functools
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.models.linearity import ARITHMETIC, WIDENS, is_long
+from jaxdp.models.linearity import ARITHMETIC, WIDENS, is_long, summed
 from jaxdp.models.program import CALLS, Step, as_traced, bind
-from jaxdp.numerics.arrays import LONG_SUM, is_float, is_subnormal, roundoff
-from jaxdp.numerics.autodiff import overwrite
+from jaxdp.numerics.arrays import LONG_SUM, is_float, is_subnormal, roundoff, two_sum, widened
+from jaxdp.numerics.autodiff import gathered, overwrite
 from jaxdp.numerics.convolution import convolve_directly
 
 # In units of roundoff, how far from 0 terms that cancel can add up to. An interpolation takes about four.
@@ -38,10 +37,12 @@ def accurately(step: Step, operands: list[Any]) -> list[Array]:
     """With no float32 sum longer than `LONG_SUM`."""
     if not _is_arithmetic(step):
         return bind(step, operands, accurately)
+    if step.name == "gather":
+        return [gathered(lambda *both: bind(step, list(both))[0], *operands)]
     if not is_long(step):
         return _directly(step, operands)
     results = _in_blocks(step, *operands) if step.name == "dot_general" else in_float64(step, operands)
-    return [x.astype(jnp.float32) for x in results]
+    return [lax.convert_element_type(x, jnp.float32) for x in results]
 
 
 def magnitudes(step: Step, operands: list[Any]) -> list[Array]:
@@ -63,14 +64,14 @@ def in_float64(step: Step, operands: list[Any]) -> list[Array]:
         return step.params["body"](*operands, apply=in_float64)
     if not (step.varying and step.name in WIDENS):
         return accurately(step, list(map(as_traced, operands, step.types)))
-    with jax.enable_x64(True):
-        wide = [jnp.asarray(x, jnp.float64) if is_float(x) else x for x in operands]
-        if step.name.startswith("scatter"):  # Its parameters hold a float32 jaxpr.
-            scatter = {"scatter": lax.scatter, "scatter-add": lax.scatter_add, "scatter-sub": lax.scatter_sub}
-            options = {name: step.params[name] for name in ("indices_are_sorted", "unique_indices", "mode")}
-            return [scatter[step.name](*wide, step.params["dimension_numbers"], **options)]
-        dtypes = {"new_dtype", "out_dtype", "preferred_element_type"} & step.params.keys()
-        return _directly(step._replace(params=step.params | dict.fromkeys(dtypes, jnp.dtype(jnp.float64))), wide)
+    wide = [widened(x) if is_float(x) else x for x in operands]
+    if step.name.startswith("scatter"):  # Its parameters hold a float32 jaxpr.
+        scatter = getattr(lax, step.name.replace("-", "_"))
+        options = {name: step.params[name] for name in ("indices_are_sorted", "unique_indices", "mode")}
+        with jax.enable_x64(True):
+            return [scatter(*wide, step.params["dimension_numbers"], **options)]
+    dtypes = {"new_dtype": jnp.dtype(jnp.float64), "out_dtype": None, "preferred_element_type": None}
+    return _directly(step._replace(params={name: dtypes.get(name, x) for name, x in step.params.items()}), wide)
 
 
 def _is_arithmetic(step: Step) -> bool:
@@ -86,19 +87,21 @@ def _directly(step: Step, operands: list[Any]) -> list[Array]:
 
 
 def _in_blocks(step: Step, a: Array, b: Array) -> list[Array]:
-    """A long product as a float64 sum of short ones, which needs no float64 copy of the weights."""
-    axes = max(zip(*step.params["dimension_numbers"][0], strict=True), key=lambda pair: a.shape[pair[0]])
+    """A long product as a compensated sum of short ones, which needs no float64 copy of the weights."""
+    contracted = step.params["dimension_numbers"][0]
+    axes = max(zip(*contracted, strict=True), key=lambda pair: a.shape[pair[0]])
     length = a.shape[axes[0]]
-    others = math.prod(a.shape[axis] for axis in step.params["dimension_numbers"][0][0]) // length
-    width = LONG_SUM // others
-    if not width:
-        return in_float64(step, [a, b])
+    width = max(1, LONG_SUM * length // summed(step))
 
     def block(first: Any, width: int) -> Array:
         parts = [lax.dynamic_slice_in_dim(x, first, width, axis) for x, axis in zip((a, b), axes, strict=True)]
-        return bind(step, parts)[0].astype(jnp.float64)
+        return bind(step, parts)[0]
 
-    with jax.enable_x64(True):
-        firsts, rest = jnp.arange(length // width, dtype=jnp.int32) * width, length % width
-        add = jax.checkpoint(lambda total, first: (total + block(first, width), None))
-        return [lax.scan(add, block(length - rest, rest), firsts)[0]]
+    @jax.checkpoint
+    def add(sums: tuple[Array, Array], first: Array) -> tuple[tuple[Array, Array], None]:
+        new = block(first, width)
+        return (sums[0] + new, sums[1] + two_sum(*lax.stop_gradient((sums[0], new)))[1]), None
+
+    rest = block(length - length % width, length % width)
+    firsts = jnp.arange(length // width, dtype=jnp.int32) * width
+    return [jnp.add(*lax.scan(add, (rest, jnp.zeros_like(rest)), firsts)[0])]

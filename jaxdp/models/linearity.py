@@ -79,8 +79,9 @@ def summed(step: Step) -> int:
 
 
 def is_long(step: Step) -> bool:
-    """Whether a step is a float32 sum that needs float64 to add up."""
-    return step.name in WIDENS and step.results[0].dtype == jnp.float32 and summed(step) > LONG_SUM
+    """Whether a step is a float32 sum that `evaluation.accurately` adds up with more digits."""
+    reworked = step.name in ("dot_general", "reduce_sum", "scatter-add", "scatter-sub")
+    return reworked and step.results[0].dtype == jnp.float32 and summed(step) > LONG_SUM
 
 
 def _worst(found: Sequence[Dependence]) -> Dependence:

@@ -22,14 +22,15 @@ def shard(mdp: Kind, devices: Sequence[Any] | None = None) -> Kind:
 
     Args:
         mdp: A concrete model. With several processes, each must pass the same one.
-        devices: Their number must divide the number of states. The default is all, of all processes.
+        devices: Their number must divide the number of states. The default is the mesh of `jax.set_mesh`, or
+            else all devices of all processes.
 
     Example:
         >>> jaxdp.shard(jaxdp.problems.forest(), jax.devices()[:1]).n_states
         3
     """
     checks.require_model(mdp)
-    mesh = Mesh(np.array(jax.devices() if devices is None else devices), ("states",))
+    mesh = _mesh(devices)
     if mdp.n_states % mesh.size:
         raise ValueError(
             f"{mdp.n_states:,} states cannot be divided evenly among {mesh.size} devices. Add "
@@ -40,8 +41,17 @@ def shard(mdp: Kind, devices: Sequence[Any] | None = None) -> Kind:
         mdp = mdp._with(mask=np.ones((mdp.n_states, mdp.n_actions), bool))
 
     def place(leaf: jax.Array) -> jax.Array:
-        spec = PartitionSpec("states") if leaf.shape[:1] == (mdp.n_states,) else PartitionSpec()
+        spec = PartitionSpec(mesh.axis_names) if leaf.shape[:1] == (mdp.n_states,) else PartitionSpec()
         return jax.make_array_from_callback(leaf.shape, NamedSharding(mesh, spec), lambda index: leaf[index])
 
     placed = jax.tree.map(place, mdp)
     return placed._with(_checked=checks.check(placed))
+
+
+def _mesh(devices: Sequence[Any] | None) -> Mesh:
+    current = jax.sharding.get_mesh()
+    if current.empty:
+        return Mesh(np.array(jax.devices() if devices is None else devices), ("states",))
+    if devices is not None and set(devices) != set(current.devices.flat):
+        raise ValueError("Inside jax.set_mesh, a model must lie on all of that mesh's devices. Leave `devices` out.")
+    return current

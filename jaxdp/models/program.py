@@ -61,7 +61,7 @@ class Constant:
 
     def __hash__(self) -> int:
         with jax.core.eval_context():
-            return zlib.crc32(self._bytes())
+            return zlib.crc32(self._bytes().data)
 
 
 Operand = int | Constant
@@ -171,7 +171,7 @@ def trace(fn: Callable, *arguments: Any, orders: int = _RULE_ORDERS) -> tuple[Pr
         traced, result = jax.make_jaxpr(fn, return_shape=True)(*arguments)
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in traced.out_avals]
         captured = tuple(filter(is_traced, traced.consts))
-        return _describe(traced, orders, captured), captured, jax.tree.structure(result).unflatten(shapes)
+        return _describe(traced, orders, captured), captured, jax.tree.unflatten(jax.tree.structure(result), shapes)
 
 
 def _describe(traced: Any, orders: int, captured: tuple = ()) -> Program:
@@ -193,7 +193,10 @@ def _describe(traced: Any, orders: int, captured: tuple = ()) -> Program:
         known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True))
 
         def read(variables: Sequence[Any]) -> list[Operand]:
-            return [Constant(np.array(x.val, x.aval.dtype)) if isinstance(x, Literal) else known[x] for x in variables]
+            return [
+                Constant(np.array(x.val, Type.of(x.aval).dtype)) if isinstance(x, Literal) else known[x]
+                for x in variables
+            ]
 
         for equation in _needed(jaxpr):
             name, operands = equation.primitive.name, read(equation.invars)

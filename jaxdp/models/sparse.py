@@ -19,11 +19,12 @@ from jaxdp.models.tabular import (
     WRITTEN_OUT,
     Tabular,
     Term,
+    at_successors,
     expect_one_by_one,
     suits_one_by_one,
     sum_outcomes,
 )
-from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, pick, take
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, pick
 from jaxdp.numerics.autodiff import finite
 
 
@@ -148,7 +149,7 @@ class SparseMDP(Tabular):
         return WRITTEN_OUT < self._n_outcomes <= 128 and self.prob.size <= BLOCK_ENTRIES
 
     def _expect(self, v: Array) -> Array:
-        return (self.prob * take(v, self.next_state)).sum(-1) if self._in_one_block else super()._expect(v)
+        return (self.prob * at_successors(v, self.next_state)).sum(-1) if self._in_one_block else super()._expect(v)
 
     def _as_chain(self) -> Callable[[Array], Array]:
         if not suits_one_by_one(self.n_states, self._n_outcomes):

@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from jaxdp.models.base import Differences, Model, Outcomes, Survey
 from jaxdp.numerics.arrays import is_nonzero, least_payment, roundoff, take, two_sum
-from jaxdp.numerics.autodiff import finite, overwrite
+from jaxdp.numerics.autodiff import finite, gathered, overwrite
 
 Term = Callable[[Outcomes], Any]
 Columns = Callable[[Array | int, int], Outcomes]
@@ -20,6 +20,12 @@ Columns = Callable[[Array | int, int], Outcomes]
 # XLA stores a gather before it reduces it, but fuses a written-out sum. That is five times faster on a CPU.
 WRITTEN_OUT = 8
 BLOCK_ENTRIES = 2**21
+
+
+def at_successors(v: Array, next_state: Array) -> Array:
+    """`take(v, next_state)`, with a transpose that stays accurate where very many states lead to one."""
+    single = lax.GatherDimensionNumbers(offset_dims=(), collapsed_slice_dims=(0,), start_index_map=(0,))
+    return gathered(lambda v, index: lax.gather(v, index, single, (1,), mode="clip"), v, next_state[..., None])
 
 
 def block_width(n_rows: int, n_outcomes: int) -> int:
@@ -77,7 +83,7 @@ def expect_one_by_one(column: Callable[[Array], tuple[Array, Array]], n_outcomes
     @jax.checkpoint
     def term(k: Array) -> Array:
         next_state, prob = column(k)
-        return prob * take(v, next_state)
+        return prob * at_successors(v, next_state)
 
     order = jnp.arange(n_outcomes, dtype=jnp.int32)
     like = jax.eval_shape(term, order[0])
@@ -105,7 +111,7 @@ class Tabular(Model):
         return max(WRITTEN_OUT, block_width(1, self._n_outcomes)) + 2
 
     def _expect(self, v: Array) -> Array:
-        return self._sum(lambda o: o.prob * take(v, o.next_state))
+        return self._sum(lambda o: o.prob * at_successors(v, o.next_state))
 
     def _at_origin(self, v: Array, outcomes: Outcomes) -> Array:
         """`v[outcomes.state]`."""

@@ -77,6 +77,12 @@ def take(v: Array, index: Array) -> Array:
     return v.at[index].get(mode="clip", wrap_negative_indices=False)
 
 
+def widened(x: Array) -> Array:
+    """`x` in float64, whatever the mode. Only `lax` operations are sure to keep it so."""
+    with jax.enable_x64(True):
+        return lax.convert_element_type(x, jnp.float64)
+
+
 def pick(table: Array, column: Array) -> Array:
     """`table[s, column[s]]` for every row s."""
     S, A = table.shape[:2]

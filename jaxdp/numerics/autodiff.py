@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxdp.numerics.arrays import is_float
+from jaxdp.numerics.arrays import LONG_SUM, is_float, widened
 from jaxdp.numerics.modes import plain_modes
 
 Tree = TypeVar("Tree")
@@ -124,6 +124,35 @@ def _nan_unless_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> 
         transpose_solve=lambda _, t: jnp.where(ok | (t == 0), t, jnp.nan),
     )
     return _nan_unless(*primals), tangent
+
+
+def gathered(gather: Callable[[Array, Array], Array], v: Array, index: Array) -> Array:
+    """`gather(v, index)`, whose transpose adds up in float64 what it scatters.
+
+    In float32, the flows from 100,000 states into one lose a thousandth of their sum.
+    """
+    if v.dtype != jnp.float32 or index.size <= LONG_SUM:
+        return gather(v, index)
+    run = jax.custom_jvp(gather)
+
+    @run.defjvp
+    def _(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
+        result, index = run(*primals), primals[1]
+
+        def forward(_: Any, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+            return jnp.zeros_like(pair[0]), gather(pair[0], index)
+
+        def backward(_: Any, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+            with jax.enable_x64(True):
+                total = transpose(lambda x: gather(x, index), widened(pair[0]))(widened(pair[1]))
+                return total.astype(jnp.float32), jnp.zeros_like(pair[1])
+
+        # As in `_nan_unless_jvp`. It takes only square maps, so this one acts on an input and an output together.
+        # The second is not read, but JAX 0.10 needs it to depend on the tangent.
+        pair = (tangents[0], jnp.broadcast_to(tangents[0].ravel()[0], result.shape))
+        return result, lax.custom_linear_solve(lambda pair: pair, pair, forward, backward)[1]
+
+    return run(v, index)
 
 
 def transpose(linear: Callable[[Array], Array], like: Array) -> Callable[[Array], Array]:

@@ -68,7 +68,6 @@ def where_needed(
         args: What else the step reads.
         member_bytes: The working memory of one member, given a pytree that says which `args` are batched.
     """
-    update = jax.jit(update)  # Traced once, alone and for every size of chunk.
 
     @custom_vmap
     def run(needed: Array, state: State, args: Any) -> State:
@@ -98,6 +97,7 @@ def _update_in_chunks(update: Callable, batched: Any, size: int, state: State, i
     needed, args = inputs
     queue = jnp.argsort(~needed)
     count = needed.sum()
+    update = jax.jit(update)  # Traced once, whatever the sizes of chunk.
     step = update if size == 1 else jax.vmap(update, (0, _axes(batched)))
 
     def next_chunk(chunk: Array, state: State) -> State:
@@ -141,6 +141,25 @@ def knowing_batch(fn: Callable[..., State], *args: Any, member_bytes: Callable[[
         # Slicing a batch that is divided among devices would undo the division.
         whole = member_bytes is None or n == 0 or is_spread(args)
         out = in_chunks(n, *args) if whole else _in_chunks(in_chunks, n, member_bytes(batched), *args)  # type: ignore[misc]
+        return out, _all_batched(out)
+
+    return run(*args)
+
+
+def in_64_bits(fn: Callable[..., State], *args: Any) -> State:
+    """`fn(*args)`, which may use 64-bit types inside whatever the caller's mode. It must not close over traced values.
+
+    JAX would otherwise batch it later, in the caller's mode, and narrow some of its types.
+    """
+
+    @custom_vmap
+    def run(*args: Any) -> State:
+        with jax.enable_x64(True):
+            return jax.jit(fn)(*args)
+
+    @run.def_vmap
+    def run_batch(_: int, batched: Any, *args: Any) -> tuple[State, Any]:
+        out = in_64_bits(jax.vmap(fn, tuple(_axes(batched))), *args)
         return out, _all_batched(out)
 
     return run(*args)

@@ -31,7 +31,7 @@ def convolve_directly(
     extent = (np.array(x.shape[3:]) - offsets[-1]).tolist()
     weights = jnp.moveaxis(kernel.reshape(feature_group_count, -1, kernel.shape[1], math.prod(places)), -1, 0)
 
-    def term(offset: Array, weight: Array) -> Array:
+    def term(offset: Any, weight: Array) -> Array:
         window = lax.dynamic_slice(x, [jnp.int32(0)] * 3 + list(offset), (*x.shape[:3], *extent))
         window = window[(..., *(slice(None, None, stride) for stride in window_strides))]
         return jnp.einsum("ngi...,goi->ngo...", window, weight, precision=lax.Precision.HIGHEST)

@@ -11,6 +11,7 @@ total mass E y given.
 """
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -20,6 +21,7 @@ from jax import Array
 
 from jaxdp.numerics.arrays import largest, roundoff
 from jaxdp.numerics.autodiff import transpose
+from jaxdp.numerics.batching import in_64_bits
 
 Map = Callable[[Array], Array]
 
@@ -101,12 +103,7 @@ class Equation:
     def precise_residual(self, b: Array, x: Array) -> tuple[Array, Array]:
         """The residual for a right side, free of the rounding of x's size if the system can, and its average."""
         if self.system.has_precise_change:
-            with jax.enable_x64(True):
-                wide = x.astype(jnp.float64)
-                change = self.system.precise_change(wide, self.transposed)
-                residual = b + self.system.gamma * change - self.system.leak * wide
-                mean = self.system.project(residual)
-                return (residual - mean).astype(x.dtype), mean.astype(x.dtype)
+            return in_64_bits(functools.partial(_precise_residual, self.transposed), self.system, b, x)
         residual = b - self.apply(x)
         return self.centre(residual), self.system.project(residual)
 
@@ -137,6 +134,13 @@ class Equation:
         weight = 1 / (jnp.abs(self.b) + jnp.abs(x - self.step(x)) + roundoff(x.dtype) ** 2)
         total = self.system.project(weight)
         return self.system.project(weight * (self.b - self.apply(x))) / jnp.where(total > 0, total, 1)
+
+
+def _precise_residual(transposed: bool, system: System, b: Array, x: Array) -> tuple[Array, Array]:
+    wide = x.astype(jnp.float64)
+    residual = b + system.gamma * system.precise_change(wide, transposed) - system.leak * wide
+    mean = system.project(residual)
+    return (residual - mean).astype(x.dtype), mean.astype(x.dtype)
 
 
 def _pinned(equation: Equation) -> Callable[[Array], tuple[Array, Array]]:

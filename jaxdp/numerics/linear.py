@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.numerics.arrays import LONG_SUM, largest, roundoff
+from jaxdp.numerics.arrays import largest, roundoff
 from jaxdp.numerics.autodiff import transpose
 from jaxdp.numerics.batching import knowing_batch, where_needed
 from jaxdp.numerics.equation import ACCEPT, AIM, Equation, Map, System, Task, factor
@@ -54,11 +54,6 @@ def _sweep(transposed: bool, checked: bool, batched: Any, task: Task, x: Array) 
     if not checked:
         return done
     size, worst, swept = _size(equation, done.x), worst_error(x.dtype), done.steps > 0
-    if transposed and len(x) > LONG_SUM and x.dtype == jnp.float32 and task.system.has_precise_change:
-        # The flow into a state that very many lead to is a long sum, and sweeps settle on its rounding.
-        residual = equation.norm(equation.precise_residual(task.b, done.x)[0])
-        sound = (residual <= task.target) | (done.steps * residual <= worst / 4 * size)
-        done = done._replace(residual=residual, error=done.steps * residual, ok=done.ok & (sound | ~swept))
     # An error that sets one of two barely linked regions against the other leaves almost no residual.
     harmless = jnp.maximum(task.target, worst / 16 * task.system.leak * size)
     doubtful = done.ok & (done.residual + roundoff(x.dtype) * size > harmless) & swept

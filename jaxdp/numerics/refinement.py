@@ -19,6 +19,24 @@ class Round(NamedTuple):
     finished: Array
 
 
+def _sweeps(equation: Equation, start: Array, residual: Array, count: Array) -> tuple[Array, Array, Array]:
+    """The last of so many iterates or their mean, whichever is better, with its residual and the size of that.
+
+    On a long cycle the iterates circle the solution, and their mean gets there long before they do.
+    """
+
+    def sweep(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        # Damped, because a periodic chain would otherwise go round for ever at a discount of 1.
+        x = equation.regauge(state[0] + 0.875 * state[1])
+        return x, equation.residual(x), state[2] + (x - start)
+
+    x, residual, moved = lax.fori_loop(0, count, sweep, (start, residual, jnp.zeros_like(start)))
+    mean = equation.regauge(start + moved / jnp.maximum(count, 1).astype(x.dtype))
+    other = lax.cond(count > 0, equation.residual, lambda _: residual, mean)
+    size, other_size = equation.norm(residual), equation.norm(other)
+    return select(other_size < size, (mean, other, other_size), (x, residual, size))
+
+
 def refine(equation: Equation, start: Array, steps: Array, direct: Map | None) -> tuple[Round, Array]:
     """Alternates an accelerated step with sweeps, which always contract. Both lengthen while progress is slow.
 
@@ -49,13 +67,7 @@ def refine(equation: Equation, start: Array, steps: Array, direct: Map | None) -
         quick = size < state.size / 4
         sweeps = jnp.where(quick | equation.within(ACCEPT, x, size), 0, length)
 
-        def damped_sweep(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
-            # Damped, because a periodic chain would otherwise go round for ever at a discount of 1.
-            x = equation.regauge(pair[0] + 0.875 * pair[1])
-            return x, equation.residual(x)
-
-        x, residual = lax.fori_loop(0, sweeps, damped_sweep, (x, residual))
-        size = equation.norm(residual)
+        x, residual, size = _sweeps(equation, x, residual, sweeps)
         steps = state.steps + sweeps + jnp.where(holds, 1, length)
         slow = ~(size < state.size / 2)
         # News crosses the chain in n sweeps, so only a longer round that gains nothing shows a stall.

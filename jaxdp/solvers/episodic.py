@@ -45,7 +45,8 @@ def with_exact_signs(problem: Problem) -> Problem:
     if problem.criterion is not Criterion.TOTAL:
         return problem
     R = prepared.R
-    R = jnp.where(problem.episodic & is_subnormal(R), jnp.copysign(least_payment(R.dtype), R), R)
+    # Whatever the discount, so that a batch of discounts still shares its rewards.
+    R = jnp.where(is_subnormal(R), jnp.copysign(least_payment(R.dtype), R), R)
     error = jax.tree.map(lambda error: jnp.where(problem.episodic & (R == 0), 0, error), prepared.reward_error)
     return dataclasses.replace(problem, prepared=prepared._replace(R=R, reward_error=error))
 
