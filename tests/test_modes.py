@@ -54,7 +54,7 @@ def test_transforms_while_debugging(outer):
         solution = jaxdp.solve(jaxdp.MDP(P, FOREST.R), gamma, history=20)
         return solution.value[0], solution.history
 
-    with jax.debug_nans(True), jax.numpy_dtype_promotion("strict"):
+    with jax.debug_nans(True), jax.numpy_dtype_promotion("strict"), jax.checking_leaks():
         run = outer(jax.vmap(jax.grad(jax.jit(first), 1, has_aux=True), (None, 0)))
         slopes, history = run(FOREST.dense(), np.float32([0.9, 0.9]))
     np.testing.assert_allclose(slopes, 320.76, rtol=1e-5)
@@ -88,6 +88,7 @@ def batch():
 
 def test_a_batch_is_indexed_by_its_own_axes(batch):
     np.testing.assert_allclose(batch[0, 1].value[0], [0.45, 1.8, 5.8], rtol=1e-6)
+    assert (len(batch), len(batch[0]), bool(batch[0, 0])) == (2, 3, True)
     assert batch[0][-1].status == Status.INVALID
     assert batch[..., 0].value.shape == (2, 3, 3)
     assert batch[batch.converged].value.shape == (5, 3, 3)

@@ -13,8 +13,10 @@ from jaxdp.models.dense import MDP
 from jaxdp.models.ragged import from_entries
 from jaxdp.numerics.arrays import is_traced
 from jaxdp.numerics.autodiff import overwrite
+from jaxdp.numerics.modes import plain_modes
 
 
+@plain_modes()
 def from_toolbox(
     P: Any,
     R: Any,

@@ -23,6 +23,7 @@ from jaxdp.numerics.arrays import is_traced
 # How many times a custom rule can be applied in a row. The Hessian of an occupancy takes three.
 _RULE_ORDERS = 4
 _INLINED = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
+_FIRST_POWER = ("integer_pow", {"y": 1})
 _CONTROL_FLOW = ("scan", "while", "cond")
 
 
@@ -203,7 +204,9 @@ def _describe(traced: Any, orders: int, captured: tuple = ()) -> Program:
             given, made = (tuple(Type.of(x.aval) for x in xs) for xs in (equation.invars, equation.outvars))
             if name in _INLINED:
                 results = inline(equation.params[_INLINED[name]], operands)
-            elif name in ("convert_element_type", "stage") and given == made:
+            elif given == made and (
+                name in ("convert_element_type", "stage") or (name, equation.params) == _FIRST_POWER
+            ):
                 results = operands
             else:
                 steps.append(Step(*_operation(equation, orders), tuple(operands), given, made))

@@ -21,6 +21,11 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def shapes_of(tree: Any) -> Any:
+    """The tree without its values, for a function that outlives the trace and so must hold no tracer."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jax.typeof(x).dtype), tree)
+
+
 def is_spread(*trees: Any) -> bool:
     """Whether any leaf lies on a mesh of several devices, among which the compiler may divide it."""
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(trees))

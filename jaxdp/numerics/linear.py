@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.numerics.arrays import largest, roundoff
+from jaxdp.numerics.arrays import largest, roundoff, shapes_of
 from jaxdp.numerics.autodiff import transpose
 from jaxdp.numerics.batching import knowing_batch, where_needed
 from jaxdp.numerics.equation import ACCEPT, AIM, Equation, Map, System, Task, factor
@@ -96,10 +96,8 @@ def _in_one_go(equation: Equation, so_far: Result) -> Result:
     """Goes on until the residual is rounding. That is enough for a dense direct solve, and for a Newton step."""
     direct, start, gain = _start(equation, so_far)
     last, _ = refine(equation, start, so_far.steps + 1, direct)
-    gain, error = (
-        _gain(equation, last.x, equation.gain(last.x), gain),
-        AIM * roundoff(start.dtype) * equation.norm(last.x),
-    )
+    gain = _gain(equation, last.x, equation.gain(last.x), gain)
+    error = AIM * roundoff(start.dtype) * equation.norm(last.x)
     return Result(last.x, gain, last.size, error, last.steps, equation.within(ACCEPT, last.x, last.size))
 
 
@@ -219,13 +217,9 @@ def solve(
         x = jnp.where(jnp.isfinite(init).all(), init / scale, x)
     result = knowing_batch(partial(_sweep, transposed, checked), task, x) if system.patience else _unsolved(x)
     needed = ~result.ok & (result.steps < task.max_steps)
-    result = where_needed(
-        partial(_escalate, transposed, checked),
-        needed,
-        result,
-        task,
-        lambda batched: system.working_bytes(batched.system),
-    )
+    shapes = shapes_of(system)
+    escalate = partial(_escalate, transposed, checked)
+    result = where_needed(escalate, needed, result, task, lambda batched: shapes.working_bytes(batched.system))
     x, gain, residual, error = (jnp.where(work, scale * part, 0 * size) for part in result[:4])
     return Result(x, gain, residual, error, result.steps, jnp.where(work, result.ok, size == 0))
 

@@ -66,7 +66,6 @@ def refine(equation: Equation, start: Array, steps: Array, direct: Map | None) -
         x, residual, size = select(size < state.size, (x, residual, size), state[:3])
         quick = size < state.size / 4
         sweeps = jnp.where(quick | equation.within(ACCEPT, x, size), 0, length)
-
         x, residual, size = _sweeps(equation, x, residual, sweeps)
         steps = state.steps + sweeps + jnp.where(holds, 1, length)
         slow = ~(size < state.size / 2)
@@ -87,12 +86,14 @@ def refine(equation: Equation, start: Array, steps: Array, direct: Map | None) -
 def slowest_mode(equation: Equation, active: Array) -> Array:
     """The most that the system amplifies, by two steps of inverse iteration from an irregular vector.
 
-    A transposed solution is so large that an error in a slow mode can leave less residual than its rounding.
+    An error in a slow mode can leave less residual than the rounding of the solution does.
     """
     zero = jnp.zeros_like(equation.b)
+    # A hundredth of what the vector holds of a slow mode, in the equation's norm.
+    target = 1e-2 if equation.transposed else 1e-2 / len(zero) ** 0.5
 
     def step(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        probe = equation.with_right_side(equation.centre(state[0] / largest(state[0])), target=1e-2)
+        probe = equation.with_right_side(equation.centre(state[0] / largest(state[0])), target)
         last, amplification = refine(probe, zero, jnp.int32(0), None)
         solved = probe.within(ACCEPT, last.x, last.size)
         return last.x, jnp.where(solved, jnp.maximum(amplification, state[1]), jnp.inf)

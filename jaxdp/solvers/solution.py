@@ -118,11 +118,20 @@ class Solution:
         """From `solve_average`, the relative values, with 0 at state 0. Otherwise None."""
         return None if self.gain is None else self.value
 
+    def _batch_shape(self) -> tuple[int, ...]:
+        if not (batch := jnp.shape(self._status)):
+            raise TypeError("This Solution is no batch, so it has no members. Index its `.value` or `.policy`.")
+        return batch
+
+    def __len__(self) -> int:
+        return self._batch_shape()[0]
+
+    def __bool__(self) -> bool:
+        return True  # Python would otherwise ask for the length.
+
     def __getitem__(self, index: Any) -> "Solution":
         """Members of a batch, by any index into the batch's axes."""
-        batch = jnp.shape(self._status)
-        if not batch:
-            raise TypeError("This Solution is no batch, so it cannot be indexed. Index its `.value` or `.policy`.")
+        batch = self._batch_shape()
         xp = jnp if is_traced(index) else np  # NumPy refuses an index out of range, where JAX would clamp it.
         members = xp.arange(math.prod(batch)).reshape(batch)[index]
         with plain_modes():

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxdp.models.base import Model
 from jaxdp.models.chain import sweep_budget
 from jaxdp.models.policy import Policy
+from jaxdp.numerics.arrays import shapes_of
 from jaxdp.numerics.batching import knowing_batch
 from jaxdp.solvers.correction import correct, for_sweeps
 from jaxdp.solvers.log import Log
@@ -110,13 +111,14 @@ def iterate(
     problem: Problem, limits: Limits, method: Method, init: Array | None, log: Log, active: Array
 ) -> tuple[Estimate, Array]:
     """Runs backups while they pay. Returns the estimate, and whether it is good enough to stop at."""
-    prepared, model = problem.prepared, problem.prepared.model
+    model, R = shapes_of(problem.prepared.model), problem.prepared.R
+    table_bytes, itemsize = 3 * R.nbytes, R.itemsize
 
     def member_bytes(batched: Any) -> int:
         if model._shared_by(batched[0].prepared.model):
             # The product needs some hundreds of columns to run at full speed.
-            return min(3 * prepared.R.nbytes, 2**15)
-        return 3 * prepared.R.nbytes + model._stored_entries * prepared.R.itemsize
+            return min(table_bytes, 2**15)
+        return table_bytes + model._stored_entries * itemsize
 
-    arguments = (problem, for_sweeps(model, method), limits, init, log, active)
+    arguments = (problem, for_sweeps(problem.prepared.model, method), limits, init, log, active)
     return knowing_batch(partial(_run, method), *arguments, member_bytes=member_bytes)
