@@ -51,21 +51,22 @@ def test_a_cycle_that_earns_nothing_solves(kind, dtype):
 @pytest.mark.parametrize("kind", KINDS)
 def test_shaped_rewards_solve(kind, dtype):
     """A potential shifts the values by itself (Ng, Harada and Russell, 1999). Every cycle here gains 0."""
+    converged = 0
     for seed in range(60):
         rng, arrays = np.random.default_rng(seed), awkward(seed)
         terminal = np.arange(9) == 8
         next_state, prob = arrays.next_state.copy(), np.nan_to_num(arrays.prob, nan=1 / 3)
         next_state[:, 0] = 8
-        if dtype == np.float32:  # Every action ties, so rare moves would make episodes too long for it.
-            prob = np.round(8 * prob + 0.25)
-            prob /= prob.sum(-1, keepdims=True)
         potential = np.where(terminal, 0, rng.normal(size=9) * 10.0 ** rng.integers(-3, 4))
         prize = 3 * np.abs(potential).max()
         R = (prob * potential[next_state]).sum(-1) - potential[:, None] + prize * (prob * (next_state == 8)).sum(-1)
         shaped = arrays._replace(next_state=next_state, prob=prob, R=R, mask=np.ones((9, 4), bool), terminal=terminal)
         solution = program(kind, "solve")(shaped.astype(dtype), random_policy(shaped.astype(dtype), 0), 1)
-        assert solution.converged, seed
+        # Every action ties, so rare moves can make episodes too long for float32 to bound.
+        assert solution.converged or (dtype == np.float32 and solution.status == Status.PRECISION), seed
+        converged += solution.converged
         np.testing.assert_allclose(solution.value[:8], (prize - potential)[:8], rtol=200 * np.finfo(dtype).eps)
+    assert converged >= 54
 
 
 @pytest.mark.parametrize("solver", ["solve", "auto"])
@@ -84,6 +85,19 @@ def test_a_way_out_however_unlikely_is_right_or_refused(kind, solver, dtype):
             assert solution.status in (Status.CONVERGED, Status.PRECISION), (chance, states)
             assert abs(solution.value[0] - 0.25) <= solution.error_bound + 1e-7, (chance, states)
             assert solution.converged or chance < 1e-3
+
+
+def test_rare_moves_that_change_nothing_are_no_obstacle(dtype):
+    """Waiting risks a fall to a state that pays nothing, or soon reaches one where it no longer ties."""
+    sell, ruin = (1, {1: 1}), [(0, {2: 1})]
+    for chance in (1e-11, 1e-30):
+        for states in (
+            [[sell, (0, {0: 1 - chance, 2: chance})], None, ruin],
+            [[(0, {0: 0.5, 3: 0.5, 2: chance}), sell], None, ruin, [(0, {0: 0.5, 2: 0.5}), sell]],
+        ):
+            solution = solved("sparse", states, dtype)
+            assert solution.converged, (chance, states)
+            assert solution.value[0] == pytest.approx(1)
 
 
 @pytest.mark.parametrize("kind", ["dense", "sparse", "event"])

@@ -165,6 +165,41 @@ def test_parameters_of_another_dtype_trace_the_function_again(x64):
     assert narrow.replace(step=narrow.step, params={"high": 3.0}).R[0, 0] == pytest.approx(1 / 9)
 
 
+def test_functions_that_agree_for_one_shape_only():
+    def first(params, s, a, e):
+        return s, 1.0, 3 * params[0]
+
+    def last(params, s, a, e):
+        return s, 1.0, 3 * params[len(params) - 1]
+
+    @jax.jit
+    def longer(mdp):
+        return mdp.replace(params=np.float32([1, 2])).R[0, 0]
+
+    build = functools.partial(jaxdp.EventMDP, params=np.ones(1), n_states=1, n_actions=1, n_events=1)
+    assert [longer(build(step)) for step in (first, last)] == [3, 6]
+    # These two have met, so either may be the other's copy out of a cache.
+    same = jax.jit(lambda mdp: mdp)
+    copies = [same(build(step)) for step in (first, last)]
+    with pytest.raises(ValueError, match="Pass the function that is meant"):
+        copies[1].replace(params=np.float32([1, 2]))
+
+
+def test_a_function_with_a_callback_is_traced_again():
+    def reward(p):
+        return p * jax.pure_callback(lambda: np.float32(2), jax.ShapeDtypeStruct((), np.float32))
+
+    assert model("event", reward, 1).replace(params=1.5).R[0, 0] == 3
+
+
+def test_a_deleted_array_harms_no_model():
+    for _ in range(2):
+        SETTING["value"] = jnp.array([1.0, 2.0])
+        mdp = model("event", by_inner_jit)
+        SETTING["value"].delete()
+        assert measured(mdp) == 6
+
+
 @pytest.mark.parametrize("kind", ["event", "operator"])
 def test_an_equinox_module_as_params(kind):
     equinox = pytest.importorskip("equinox")

@@ -62,6 +62,8 @@ LINEAR = {
     "cumsum": lambda P, v: jnp.diff(jnp.cumsum(jnp.append(0, P * v[None]))[::3]),
     "sparse": lambda P, v: sparse.BCOO.fromdense(P, nse=5) @ v,
     "solve": lambda P, v: jnp.linalg.solve(jnp.linalg.inv(P), v),
+    "batched branch": lambda P, v: jax.vmap(lambda s: lax.cond(s == 2, lambda: v[0], lambda: P[s] @ v))(jnp.arange(3)),
+    "sort": lambda P, v: P @ lax.sort_key_val(jnp.arange(3.0), v)[1],
     "callback": lambda _, v: on_host(lambda v: P @ v, v),
 }  # fmt: skip
 
@@ -145,6 +147,15 @@ def test_rounding_noise_is_no_transition(n):
 
     shares = jaxdp.stationary_distribution(operator(expect, (), np.zeros((n, 1))), np.zeros(n, int))
     np.testing.assert_allclose(shares, np.eye(n)[0], atol=1e-4)
+
+
+def test_a_weight_as_small_as_noise_still_counts():
+    stay = np.float32(0.999999)
+    mdp = operator(lambda p, v: jnp.stack([v[1] + p * (v[0] - v[1]), v[1]]), stay, [[0], [1]])
+    solution = jaxdp.solve(mdp, 0.9999)
+    assert abs(solution.value[0] - 9999 * (1 - float(stay)) / (1 - 0.9999 * float(stay))) <= solution.error_bound
+    with pytest.raises(jaxdp.SolveError, match="too unlikely"):
+        jaxdp.stationary_distribution(mdp, [0, 0], start=0)
 
 
 @pytest.mark.parametrize(

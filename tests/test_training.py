@@ -103,3 +103,12 @@ def test_a_state_that_very_many_lead_to(kind):
     exact[0] = 1 / (1 - gamma) - exact[1:].sum()
     for horizon in (None, 200):
         np.testing.assert_allclose(jaxdp.occupancy(mdp, 0 * s, gamma, horizon=horizon)[:, 0], exact, rtol=1e-4)
+
+
+def test_every_tolerance_of_an_occupancy_is_met():
+    arrays = chain("queue", 400)
+    arrays = arrays._replace(prob=np.broadcast_to([0.36, 0.1, 0.54], (400, 2, 3))).astype(np.float32)
+    run = jax.jit(lambda arrays, tol: jaxdp.occupancy(build("sparse", arrays), [0] * 400, 0.9999, start=3, tol=tol))
+    exact = visits_by_lu(arrays, 0.9999, np.eye(400)[3])
+    for tol in np.geomspace(0.1, 1000, 25):
+        assert np.abs(run(arrays, tol)[:, 0] - exact).sum() <= tol

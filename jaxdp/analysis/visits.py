@@ -159,7 +159,7 @@ def _chain(
 
 
 def _leaks(chain: Chain, classes: Array, active: Array) -> Array:
-    """Whether a class has a way out that the graph search missed, because its probability underflows."""
+    """Whether a class has a way out that the graph search missed, as too small to tell from rounding or from 0."""
     pairs = is_nonzero(as_weights(chain.policy, chain.prepared.R)) & (classes >= 0)[:, None] & active
     return chain.prepared.jumps(2 * (classes + 1), pairs)
 

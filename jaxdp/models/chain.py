@@ -146,14 +146,14 @@ class Chain:
         first = jax.ops.segment_min(jnp.where(top, index, len(mass)), self.classes, len(mass))
         return (self.classes >= 0) & (index == take(first, self.classes))
 
-    def factor(self, leak: Array, ended: Array | None = None) -> Map:
-        """A direct solver for I - (1 - leak) P, with the chain also stopped at `ended`."""
+    def factor(self, leak: Array, ended: Array | None = None, step: Map | None = None) -> Map:
+        """A direct solver for I - (1 - leak) P, with the chain also stopped at `ended`. A band reads P by `step`."""
         if ended is not None:
             return self.changed(ended=self.ended | ended).factor(leak)
         gamma, leaks = 1 - leak, jnp.where(self.ended, 1, leak)
         if self.model._fits_matrix:
             return direct.dense(gamma * follow(self.prepared, self.policy, self.ended)._matrix()[:, 0], leaks)
-        band, step = self.model._band, self.edges()
+        band, step = self.model._band, step or self.transition()
         assert band is not None
 
         def in_band(step: Map, leaks: Array) -> Map:

@@ -18,14 +18,15 @@ NOISE = 16
 _UNSIGNED = {"sub": lax.add_p, "neg": lax.copy_p, "scatter-sub": lax.scatter_add_p}
 
 
-def without_noise(sums: Array, sizes: Array) -> Array:
-    """`sums`, with 0 for each that is only the rounding of its terms, whose `magnitudes` add up to `sizes`.
+def without_noise(sums: Array, sizes: Array, units: int = NOISE) -> Array:
+    """`sums`, with 0 for each that is at most so many roundoffs of `sizes`, the `magnitudes` of its terms.
 
-    So what is left is positive exactly where there is a transition. That includes those of subnormal probability.
+    One whose only weights are subnormal is made positive, so what is positive is a transition.
     """
     unseen = (sizes > 0) & (sizes < _faint(sums.dtype) / roundoff(sums.dtype) ** 0.5)
     least = NOISE * jnp.finfo(sums.dtype).tiny
-    return overwrite(sums, jnp.abs(sums) <= NOISE * roundoff(sums.dtype) * sizes, jnp.where(unseen, least, 0))
+    noise = roundoff(sums.dtype) * sizes
+    return overwrite(sums, (sums >= -NOISE * noise) & (sums <= units * noise), jnp.where(unseen, least, 0))
 
 
 def _faint(dtype: Any) -> float:

@@ -87,7 +87,7 @@ class _Signature(NamedTuple):
         )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Function:
     """A user's function of `(params, *arguments)`, as it was when its model was built.
 
@@ -99,12 +99,31 @@ class Function:
     program: Program
     dtype: jnp.dtype
     """The widest float among the parameters and the results."""
-    name: str = dataclasses.field(compare=False)
-    original: Callable = dataclasses.field(compare=False)
-    signature: _Signature = dataclasses.field(compare=False)
-    result: Any = dataclasses.field(compare=False)
+    name: str
+    original: Callable
+    signature: _Signature
+    result: Any
     """The shapes and dtypes of the result."""
-    _others: dict = dataclasses.field(compare=False, default_factory=dict)
+    _others: dict = dataclasses.field(default_factory=dict)
+    """Its traces for other signatures."""
+    _alike: dict = dataclasses.field(default_factory=dict)
+    """Other functions that were found equal, by their code. JAX's caches may hand this one back in their place."""
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Function) or (self.program, self.dtype) != (other.program, other.dtype):
+            return False
+        if self.original is not other.original:
+            # Equal traces say nothing about a trace for other inputs, such as one that reads len(params).
+            if self._others or other._others:
+                return self.original == other.original
+            self._alike[_code(other.original)], other._alike[_code(self.original)] = other.original, self.original
+        return True
+
+    def __hash__(self) -> int:
+        return hash(self.program)
+
+    def __reduce__(self) -> tuple:
+        return Function, (self.program, self.dtype, self.name, self.original, self.signature, self.result)
 
     def __deepcopy__(self, _: Any) -> "Function":
         return self
@@ -120,23 +139,38 @@ class Function:
         signature = _Signature.of(params, *arguments)
         if captured or self.signature.serves(signature):
             return self
-        if signature not in self._others:
-            self._others[signature] = self.traced_again(signature).function
-        return self._others[signature]
+        return self._others.get(signature) or self.traced_again(signature).function
 
     def traced_again(self, signature: _Signature) -> "Lifted":
-        if _lift(self.name, self.original, self.signature).function != self:
-            raise ValueError(
-                f"`{self.name}` must be traced again for parameters of another shape or dtype, but something that it "
-                f"reads, such as a global, has changed since the model was built. Restore that, or accept the change "
-                f"with mdp.replace({self.name}=mdp.{self.name}, ...)."
-            )
-        return _lift(self.name, self.original, signature)
+        def outline(original: Callable, signature: _Signature) -> tuple | None:
+            try:
+                return _lift(self.name, original, signature).function.program.outline()
+            except Exception:  # It ran once, so what it reads has changed.
+                return None
+
+        lifted, own = _lift(self.name, self.original, signature), self.program.outline()
+        rivals = [x for x in list(self._alike.values()) if outline(x, self.signature) == own]
+        if outline(self.original, self.signature) != own:
+            cause = "something that it reads, such as a global, has changed since the model was built"
+        elif any(outline(x, signature) != lifted.function.program.outline() for x in rivals):
+            cause = "it has shared compiled programs with another function, from which it then differs"
+        else:
+            self._others[signature] = lifted.function
+            return lifted
+        raise ValueError(
+            f"`{self.name}` must be traced again for parameters of another shape or dtype, but {cause}. Pass the "
+            f"function that is meant: mdp.replace({self.name}=..., params=...)."
+        )
 
     def batch_shape(self, captured: tuple, params: Any) -> tuple[int, ...]:
         """The leading axes that the inputs have gained, as when models are stacked."""
         pairs = zip(jax.tree.leaves((captured, params)), self.program.inputs, strict=False)
         return next((x.shape[: x.ndim - len(own.shape)] for x, own in pairs if x.ndim > len(own.shape)), ())
+
+
+def _code(fn: Callable) -> Any:
+    """What new lambdas from one place in the source have in common."""
+    return getattr(getattr(fn, "func", fn), "__code__", type(fn))
 
 
 @dataclasses.dataclass(frozen=True)

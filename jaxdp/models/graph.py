@@ -35,7 +35,7 @@ def strides(chain: Chain) -> tuple[Map, Map]:
     if not chain.model._band:
         return forward, backward
     like = chain.prepared.R[:, 0]
-    inverse = chain.factor(jnp.array(least_leak(like.dtype), like.dtype))
+    inverse = chain.factor(jnp.array(least_leak(like.dtype), like.dtype), step=forward)
     either = functools.partial(lax.cond, chain.prepared.in_band)
     return functools.partial(either, inverse, forward), functools.partial(either, transpose(inverse, like), backward)
 

@@ -23,7 +23,8 @@ _PRODUCTS = {"mul", "div", "dot_general", "conv_general_dilated"}
 ARITHMETIC = _MOVES | _SUMS | _PRODUCTS
 # JAX lowers these two through code that would drop back to float32.
 WIDENS = ARITHMETIC - {"cumsum", "reduce_window_sum"}
-_FOREIGN = {"pure_callback", "io_callback", "ffi_call", "pallas_call", "custom_vmap_call"}
+# Steps whose inside is not read. They are probed instead.
+_FOREIGN = {"reduce", "reduce_window", "pure_callback", "io_callback", "ffi_call", "pallas_call", "custom_vmap_call"}
 _NONLINEAR = (
     "is not linear in v: it applies `{}` to it. It must return the mean of v at the next state: leave rewards, the "
     "discount and any maximum to the solver"
@@ -101,9 +102,9 @@ class _Reader:
         found, steps = list(inputs), []
         made_by: dict[Operand, Step] = {}
         for step in program.steps:
-            operands = [None if isinstance(x, Constant) else found[x] for x in step.operands]
+            operands = [None if isinstance(x, Constant) else found[x] for x in _sources(step, made_by)]
             results: list[Dependence] = [None] * len(step.results)
-            if _worst(operands) is not None and step.results and not _is_guard(step, made_by, operands):
+            if _worst(operands) is not None and step.results and not _is_guard(step, made_by):
                 step = step._replace(varying=tuple(x is not None for x in operands))
                 params, results = self.step(step, operands)
                 step = step._replace(params=step.params | params)
@@ -134,7 +135,8 @@ class _Reader:
             body, results = self.loop(params["body_jaxpr"], operands[own:], first, len(step.results), self.v.shape[0])
             stops = self.program(params["cond_jaxpr"], operands[:own] + results)[1][0]
             return {"body_jaxpr": body}, results if stops is None else [_NONLINEAR.format("while_loop")] * len(results)
-        if step.name in ("optimization_barrier", "device_put"):
+        sorts_by_constants = step.name == "sort" and not any(step.varying[: params["num_keys"]])
+        if step.name in ("optimization_barrier", "device_put") or sorts_by_constants:
             return {}, operands
         return {}, [self.primitive(step, _worst(operands))] * len(step.results)
 
@@ -177,7 +179,17 @@ def _carry_of(params: dict[str, Any]) -> tuple[int, int]:
     return len(constants), len(carry)
 
 
-def _is_guard(step: Step, made_by: dict[Operand, Step], found: list[Dependence]) -> bool:
+def _sources(step: Step, made_by: dict[Operand, Step]) -> Sequence[Operand]:
+    """A step's operands. A choice between x and stop_gradient(x), as in a batched `cond`, depends on x alone."""
+    cases = {
+        made_by[x].operands[0] if x in made_by and made_by[x].name == "stop_gradient" else x for x in step.operands[1:]
+    }
+    if step.name == "select_n" and len(cases) == 1 and cases <= set(step.operands):
+        return [Constant(False), *[*cases] * (len(step.operands) - 1)]
+    return step.operands
+
+
+def _is_guard(step: Step, made_by: dict[Operand, Step]) -> bool:
     """Whether a step reads v but gives the same for every finite v, as parts of `nansum` and `interp` do."""
 
     def is_nan(x: Operand) -> bool:
@@ -189,13 +201,8 @@ def _is_guard(step: Step, made_by: dict[Operand, Step], found: list[Dependence])
             return any(map(is_nan, step.operands))
         return step.name == "ne" and step.operands[0] == step.operands[1]
 
-    def value(x: Operand) -> Operand:
-        return made_by[x].operands[0] if x in made_by and made_by[x].name == "stop_gradient" else x
-
     if step.name == "eq":
         return any(isinstance(x, Constant) and np.isinf(x.value).all() for x in step.operands)
-    if step.name == "select_n":
-        return _worst(found[1:]) is None and len(set(map(value, step.operands[1:]))) == 1
     return step.name == "is_finite" or tests_for_nan(step)
 
 

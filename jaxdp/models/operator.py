@@ -159,10 +159,22 @@ class OperatorMDP(Model):
         return jax.vmap(lambda x: probing.weights(self, x), out_axes=2)(jnp.eye(self.n_states, dtype=self.dtype))
 
     def _tabulated(self) -> Model:
-        return MDP._unchecked(P=self._matrix(), terminal=self.terminal)
+        unit = jnp.eye(self.n_states, dtype=self.dtype)
+        sizes = jax.vmap(lax.stop_gradient(self)._magnitudes()._expect, out_axes=2)(unit)
+        return OperatorTable._unchecked(P=self._matrix(), _sizes=sizes, terminal=self.terminal)
 
     def _cleaned(self) -> Self:
         return self._with(_params=without_nan(self._params), _captured=without_nan(self._captured))
+
+
+class OperatorTable(MDP):
+    """A small operator's weights, with the size of the terms that each came from."""
+
+    _sizes: Array
+    _leaves = ("P", "_sizes")  # type: ignore[assignment]
+
+    def _magnitudes(self) -> MDP:
+        return MDP._unchecked(P=self._sizes, terminal=self.terminal)
 
 
 class PolicyOperator(OperatorMDP):

@@ -19,11 +19,11 @@ _SCALE = 2.0**20
 
 
 def weights(model: Model, states: Float[Array, " S"]) -> Float[Array, "S A"]:
-    """The weight of each row on the states marked by 1, with no rounding noise where there is none."""
+    """The weight of each row on the states marked by 1, however small. Rounding below 0 counts as 0."""
     sums, magnitudes = model._expect(states), model._magnitudes()
     if magnitudes is None:
         return sums
-    sums = without_noise(sums, lax.stop_gradient(magnitudes)._expect(states))
+    sums = without_noise(sums, lax.stop_gradient(magnitudes)._expect(states), units=0)
     # What cannot be seen inside an opaque step can still round to just below 0.
     return overwrite(sums, (sums < 0) & (sums > -NOISE * roundoff(sums.dtype)), 0.0)
 

@@ -45,24 +45,28 @@ def as_traced(x: Any, traced: Type) -> Any:
 
 
 class Constant:
-    """An array that cannot change, equal to another only if all its bits are."""
+    """A copy of an array, equal to another only if all its bits are."""
 
     def __init__(self, value: Any) -> None:
-        self.value = value if isinstance(value, jax.Array) else np.array(value, jax.typeof(value).dtype)
+        dtype = jax.typeof(value).dtype
+        with jax.core.eval_context():
+            if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+                data = np.array(jax.random.key_data(value))
+                self.value = jax.random.wrap_key_data(jnp.asarray(data), impl=jax.random.key_impl(value))
+            else:
+                self.value = data = np.array(value, dtype, order="C")
+        self._data = data
 
     def _bytes(self) -> np.ndarray:
-        is_key = jax.dtypes.issubdtype(self.value.dtype, jax.dtypes.prng_key)
-        return np.asarray(jax.random.key_data(self.value) if is_key else self.value).ravel().view(np.uint8)
+        return self._data.ravel().view(np.uint8)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Constant) or Type.of(self.value) != Type.of(other.value):
             return False
-        with jax.core.eval_context():
-            return self.value is other.value or np.array_equal(self._bytes(), other._bytes())
+        return self is other or np.array_equal(self._bytes(), other._bytes())
 
     def __hash__(self) -> int:
-        with jax.core.eval_context():
-            return zlib.crc32(self._bytes().data)
+        return zlib.crc32(self._bytes().data)
 
 
 Operand = int | Constant
@@ -128,10 +132,14 @@ class Program:
         traced = jax.make_jaxpr(functools.partial(self, apply=apply))(*(x.abstract() for x in self.inputs))
         return traced.jaxpr if self.is_open else traced
 
+    def outline(self, key: Callable[[Any], Any] | None = None) -> tuple:
+        """All that the program does. Callbacks and the like, which every trace makes anew, count as `key` of them."""
+        steps = tuple((x.operation, _exactly(x.params, key or _outline), x.operands, x.results) for x in self.steps)
+        return self.inputs, steps, self.outputs
+
     @functools.cached_property
     def _key(self) -> tuple[int, tuple]:
-        steps = tuple((step.operation, _exactly(step.params), step.operands, step.results) for step in self.steps)
-        key = (self.inputs, steps, self.outputs)
+        key = self.outline(key=lambda x: x)
         return hash(key), key
 
     def __eq__(self, other: object) -> bool:
@@ -144,15 +152,19 @@ class Program:
         return Program, (self.inputs, self.steps, self.outputs, self.is_open)
 
 
-def _exactly(x: Any) -> Any:
+def _outline(x: Any) -> Any:
+    return x.outline() if isinstance(x, Program) else None
+
+
+def _exactly(x: Any, of_callable: Callable[[Any], Any]) -> Any:
     """A key for a primitive's parameter. Python takes 0.0 for -0.0 and 1 for True, and NaN for nothing."""
     if isinstance(x, dict):
-        return tuple((name, _exactly(value)) for name, value in sorted(x.items()))
+        return tuple((name, _exactly(value, of_callable)) for name, value in sorted(x.items()))
     if isinstance(x, tuple | list):
-        return type(x), *map(_exactly, x)
+        return type(x), *(_exactly(part, of_callable) for part in x)
     if isinstance(x, float | complex | np.generic | np.ndarray):
         return np.asarray(x).dtype, np.shape(x), np.asarray(x).tobytes()
-    return type(x), x
+    return type(x), of_callable(x) if callable(x) else x
 
 
 def _map_programs(fn: Callable[[Any], Any], params: dict[str, Any], kind: Any = Program) -> dict[str, Any]:

@@ -87,6 +87,11 @@ class Equation:
         other.b, other.mass, other.target = b, jnp.zeros_like(b), jnp.asarray(target, b.dtype)
         return other
 
+    def untransposed(self) -> "Equation":
+        other = copy.copy(self)
+        other.transposed, other.step = False, self.forward
+        return other
+
     def norm(self, x: Array) -> Array:
         """The norm in which sweeps contract."""
         return jnp.sum(jnp.abs(x)) if self.transposed else largest(x)

@@ -16,7 +16,7 @@ from jaxdp.numerics.autodiff import transpose
 from jaxdp.numerics.batching import knowing_batch, where_needed
 from jaxdp.numerics.equation import ACCEPT, AIM, Equation, Map, System, Task, factor
 from jaxdp.numerics.krylov import irregular
-from jaxdp.numerics.refinement import refine, slowest_mode
+from jaxdp.numerics.refinement import amplification, refine
 
 NO_LIMIT = 2**30
 
@@ -122,19 +122,21 @@ def _by_corrections(equation: Equation, so_far: Result) -> Result:
     holds, precise = jnp.asarray(system.direct_holds), system.has_precise_change
     # Corrections can meet a large amplification if each gains digits. Without them it must be small.
     known = system.leak > ACCEPT * u / (1 if precise else worst)
-    measured = slowest_mode(equation, ~holds & ~known)
+    amplified = jnp.where(known, 1 / system.leak, amplification(equation, ~holds & ~known))
     zero = jnp.zeros_like(start)
 
     def acceptable(x: Array) -> Array:
-        return jnp.minimum(worst * _size(equation, x), equation.max_error)
+        return jnp.where(equation.max_error < jnp.inf, equation.max_error, worst * _size(equation, x))
 
     def one_round(state: _Corrected) -> _Corrected:
         before = state.result
         # The first round, and every direct one, goes as far as the rounding of x. Later ones must go beyond it.
         target = jnp.where(holds, ACCEPT // 2, AIM) * u * (equation.norm(before.x) + equation.norm(equation.b))
-        beyond = acceptable(before.x) / 16 / jnp.where(known, 1 / system.leak, measured)
-        target = jnp.where(holds | (state.rounds == 0), target, jnp.minimum(target, beyond))
-        correction = equation.with_right_side(state.residual, jnp.maximum(target, equation.target))
+        beyond = acceptable(before.x) / 16 / amplified
+        target = jnp.where(
+            holds | (state.rounds == 0), jnp.maximum(target, equation.target / 2), jnp.minimum(target, beyond)
+        )
+        correction = equation.with_right_side(state.residual, target)
         last, met = refine(correction, zero, before.steps, direct)
         x = equation.regauge(before.x + last.x)
 
@@ -142,8 +144,7 @@ def _by_corrections(equation: Equation, so_far: Result) -> Result:
         (residual, left), (mean, _) = lax.map(lambda pair: equation.precise_residual(*pair), (sides, tries))
         size, norm = equation.norm(residual), equation.norm(x)
         blur = equation.norm(left) + u * (equation.norm(state.residual) if precise else norm)
-        amplification = jnp.where(known, 1 / system.leak, jnp.maximum(measured, met))
-        error = AIM * u * norm + jnp.where(holds, 0, amplification * blur)
+        error = AIM * u * norm + jnp.where(holds, 0, jnp.maximum(amplified, met) * blur)
         ok = jnp.where(holds, equation.within(ACCEPT, x, size), error <= acceptable(x))
         ok |= (size <= equation.target) & (equation.target > 0)
         gaining = (error < before.error / 2) | (size < before.residual / 2)
@@ -191,7 +192,7 @@ def solve(
         transposed: Which of the two problems to solve.
         checked: Whether `ok` must mean an error within `worst_error`, not only a small residual.
         target: A residual that is small enough. The default goes as far as rounding allows.
-        max_error: An error to reach, if it is less than `worst_error` allows.
+        max_error: The error to accept, in place of what `worst_error` allows.
         max_steps: The most sweeps and accelerated steps to take.
         init: Where the sweeps start.
     """

@@ -83,19 +83,23 @@ def refine(equation: Equation, start: Array, steps: Array, direct: Map | None) -
     return last, equation.norm(last.x - start) / jnp.where(size > 0, size, 1)
 
 
-def slowest_mode(equation: Equation, active: Array) -> Array:
-    """The most that the system amplifies, by two steps of inverse iteration from an irregular vector.
+def amplification(equation: Equation, active: Array) -> Array:
+    """The most by which an error can exceed its residual, in either direction, or infinity if that cannot be told.
 
-    An error in a slow mode can leave less residual than the rounding of the solution does.
+    For a chain that ends, it is the longest mean time to end. Otherwise it is that of the slowest mode, which two
+    steps of inverse iteration find from an irregular vector.
     """
-    zero = jnp.zeros_like(equation.b)
-    # A hundredth of what the vector holds of a slow mode, in the equation's norm.
-    target = 1e-2 if equation.transposed else 1e-2 / len(zero) ** 0.5
+    forward, closed, zero = equation.untransposed(), equation.system.closed, jnp.zeros_like(equation.b)
+    # A hundredth of what the irregular vector holds of a slow mode, or else a fraction of one step.
+    target = jnp.where(closed, 1e-2 / len(zero) ** 0.5, 1 / 4)
 
     def step(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        probe = equation.with_right_side(equation.centre(state[0] / largest(state[0])), target)
-        last, amplification = refine(probe, zero, jnp.int32(0), None)
-        solved = probe.within(ACCEPT, last.x, last.size)
-        return last.x, jnp.where(solved, jnp.maximum(amplification, state[1]), jnp.inf)
+        probe = forward.with_right_side(forward.centre(state[0] / largest(state[0])), target)
+        last, met = refine(probe, zero, jnp.int32(0), None)
+        # Rounding that is more than a small part of the right side could hide a far slower mode.
+        clear = probe.within(ACCEPT, last.x, last.size) & (ACCEPT * roundoff(zero.dtype) * met < 1 / 32)
+        solved = jnp.where(closed, clear, last.size <= 2 * target)
+        return last.x, jnp.where(solved, jnp.maximum(2 * met, state[1]), jnp.inf)
 
-    return lax.fori_loop(0, 2 * active, step, (irregular(zero), zero[0]))[1]
+    start = jnp.where(closed, irregular(zero), 1)
+    return lax.fori_loop(0, jnp.where(closed, 2, 1) * active, step, (start, zero[0]))[1]

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.models.policy import policy_mean
+from jaxdp.models.graph import fixed_point
+from jaxdp.models.policy import as_weights, policy_mean
 from jaxdp.numerics.arrays import largest, roundoff
 from jaxdp.solvers.episodic import Ending, with_stop
 from jaxdp.solvers.newton import Pass, Round
@@ -66,7 +67,10 @@ def note(problem: Problem, ending: Ending, first: Round) -> Cycles:
     allowance = _NO_GAIN * u * (reward + spread) + shaping
     surplus = jnp.where(ending.mixed, advantage - rounding - allowance, -jnp.inf)
     # Two such units are within the least bound, that of `final_rounding`.
-    idling = Staying(ending.idle & (spread <= _unseen(first)), _level(first, 2 * u * size))
+    level = _level(first, 2 * u * size)
+    # Repeating an action that loses on the whole gains nothing, so it matters only if it is the policy's.
+    matters = (advantage + rounding >= 0) | (as_weights(first.policy, R) > 0)
+    idling = Staying(ending.idle & (spread <= _unseen(first)) & matters, level)
     return Cycles.blank(R)._replace(surplus=surplus, allowance=allowance, idling=idling)
 
 
@@ -92,16 +96,26 @@ def judge(cycles: Cycles, estimate: Estimate, result: Round) -> tuple[Cycles, Es
 def unless_left_rarely(problem: Problem, ending: Ending, cycles: Cycles | None, estimate: Estimate) -> Estimate:
     """Withdraws a verdict that rests on staying somewhere for ever, if there is a way out too unlikely to compute with.
 
-    Any chance at all is taken in the end, but a CPU takes a subnormal one for 0, and a Newton step overlooks one of
-    about the roundoff squared. The status is then `PRECISION`.
+    Any chance at all is taken in the end, but a CPU takes a subnormal one for 0, a graph search takes an
+    operator's smallest for rounding, and a Newton step overlooks one of about the roundoff squared.
+    The status is then `PRECISION`.
     """
     if ending.trapped is None or ending.region is None:
         return estimate
+    prepared, rarely = problem.prepared, roundoff(estimate.centred.dtype) ** 0.5
+
+    def is_broken(claim: Staying) -> Array:
+        # Actions that are soon left for others cannot be repeated often enough for a rare move to count.
+        lasting = fixed_point(
+            lambda pairs: pairs & (prepared.chance(~pairs.any(1)) <= rarely), claim.pairs, claim.pairs.any()
+        )
+        return prepared.jumps(claim.place, lasting)
+
     claims = [Staying(ending.trapped, ending.region.astype(estimate.centred.dtype))]
     if cycles is not None:
         claims += [
             claim._replace(pairs=claim.pairs & ~estimate.unbounded) for claim in (cycles.idling, cycles.circling)
         ]
     stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *claims)
-    leaves = lax.map(lambda claim: problem.prepared.jumps(claim.place, claim.pairs), stacked).any()
+    leaves = lax.map(is_broken, stacked).any()
     return estimate._replace(unbounded=estimate.unbounded & ~leaves, bound=jnp.where(leaves, jnp.inf, estimate.bound))

@@ -203,7 +203,7 @@ def _conclude(
         advantage=root.advantage,
         error_bound=bound,
         iterations=log.iterations,
-        _status=status,
+        status=status,
         history=log.history,
         log_policy=rule.log_policy(root.advantage) if isinstance(rule, Soft) else None,
         gain=root.gain if problem.average else None,

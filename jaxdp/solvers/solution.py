@@ -57,6 +57,20 @@ class _Statuses(np.ndarray):
         return np.asarray(array)[()]  # A comparison or a sum is no status.
 
 
+class _ByName:
+    """The field `status`, which is stored as JAX gives it and read as `_Statuses` if it is concrete."""
+
+    def __get__(self, solution: Any, _: Any = None) -> Any:
+        if solution is None:
+            raise AttributeError("The field has no default.")
+        code = vars(solution)["status"]
+        concrete = isinstance(code, Array | np.ndarray | np.generic) and not is_traced(code)
+        return np.asarray(code).view(_Statuses) if concrete and getattr(code, "is_fully_addressable", True) else code
+
+    def __set__(self, solution: Any, code: Any) -> None:
+        vars(solution)["status"] = code
+
+
 @exportable
 class History(NamedTuple):
     """The first n iterations. Rows after the last iteration are NaN."""
@@ -66,7 +80,7 @@ class History(NamedTuple):
 
 
 @exportable
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Solution:
     """A solver's answer. Under `vmap` every field gains a leading axis, and `solution[i]` is one member.
@@ -78,6 +92,7 @@ class Solution:
         error_bound: `max|value - exact|` is at most this, rounding included, and the policy loses at most
             twice this. From `solve_average` it bounds the gain.
         iterations: Rounds of the outer loop.
+        status: A `Status`, as an integer array. Outside a transform it prints by name.
         history: What `history=n` recorded, or None.
         log_policy: From soft solvers, or None.
         gain: From `solve_average`, or None.
@@ -88,19 +103,20 @@ class Solution:
     advantage: Float[Array, "... S A"]
     error_bound: Float[Array, "..."]
     iterations: Int[Array, "..."]
-    _status: Int[Array, "..."]
+    status: Int[Array, "..."] = _ByName()  # type: ignore[assignment]
     history: History | None = None
     log_policy: Float[Array, "... S A"] | None = None
     gain: Float[Array, "... S"] | None = None
 
-    @property
-    def status(self) -> Int[Array, "..."]:
-        """A `Status`, as an integer array. Outside a transform it prints by name."""
-        code = self._status
-        concrete = isinstance(code, Array | np.ndarray | np.generic) and not is_traced(code)
-        if concrete and getattr(code, "is_fully_addressable", True):
-            return np.asarray(code).view(_Statuses)  # type: ignore[return-value]
-        return code
+    def tree_flatten(self) -> tuple[list, None]:
+        return [vars(self)[name] for name in self.__match_args__], None
+
+    def tree_flatten_with_keys(self) -> tuple[list, None]:
+        return [(jax.tree_util.GetAttrKey(name), vars(self)[name]) for name in self.__match_args__], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, fields: Any) -> "Solution":
+        return cls(*fields)
 
     @property
     def q(self) -> Float[Array, "... S A"]:
@@ -111,7 +127,7 @@ class Solution:
     @property
     def converged(self) -> Bool[Array, "..."]:
         """Whether the status is `CONVERGED`."""
-        return self._status == Status.CONVERGED.value
+        return vars(self)["status"] == Status.CONVERGED.value
 
     @property
     def bias(self) -> Float[Array, "... S"] | None:
@@ -119,7 +135,7 @@ class Solution:
         return None if self.gain is None else self.value
 
     def _batch_shape(self) -> tuple[int, ...]:
-        if not (batch := jnp.shape(self._status)):
+        if not (batch := jnp.shape(vars(self)["status"])):
             raise TypeError("This Solution is no batch, so it has no members. Index its `.value` or `.policy`.")
         return batch
 
@@ -138,7 +154,7 @@ class Solution:
             return jax.tree.map(lambda x: jnp.asarray(x).reshape(-1, *x.shape[len(batch) :])[members], self)
 
     def __repr__(self) -> str:
-        if is_traced(self) or not isinstance(self._status, Array | np.ndarray):
+        if is_traced(self) or not isinstance(vars(self)["status"], Array | np.ndarray):
             return f"Solution(value {getattr(self.value, 'shape', self.value)})"
         status, bound = np.asarray(self.status), np.asarray(self.error_bound)
         if status.ndim:
