@@ -26,7 +26,7 @@ def with_chance(base, q):
     return base.replace(prob=arrays.prob) if hasattr(base, "prob") else base.replace(params=arrays[:2])
 
 
-@pytest.mark.parametrize("kind", ["sparse", "event", "operator"])
+@pytest.mark.parametrize("kind", ["sparse", "operator", pytest.param("event", marks=pytest.mark.full)])
 def test_a_band_from_other_probabilities(kind):
     base = build(kind, ageing(0.0), **({"bandwidth": 1} if kind == "operator" else {}))
     assert base._band.width == 1
