@@ -47,6 +47,8 @@ def as_traced(x: Any, traced: Type) -> Any:
 class Constant:
     """A copy of an array, equal to another only if all its bits are."""
 
+    value: Any
+
     def __init__(self, value: Any) -> None:
         dtype = jax.typeof(value).dtype
         with jax.core.eval_context():
