@@ -146,10 +146,11 @@ class Chain:
         first = jax.ops.segment_min(jnp.where(top, index, len(mass)), self.classes, len(mass))
         return (self.classes >= 0) & (index == take(first, self.classes))
 
-    def factor(self, leak: Array, ended: Array | None = None, step: Map | None = None) -> Map:
-        """A direct solver for I - (1 - leak) P, with the chain also stopped at `ended`. A band reads P by `step`."""
-        if ended is not None:
-            return self.changed(ended=self.ended | ended).factor(leak)
+    def stopped_at(self, states: Array) -> "Chain":
+        return self.changed(ended=self.ended | states)
+
+    def factor(self, leak: Array, step: Map | None = None) -> Map:
+        """A direct solver for I - (1 - leak) P. A band reads P by `step`."""
         gamma, leaks = 1 - leak, jnp.where(self.ended, 1, leak)
         if self.model._fits_matrix:
             return direct.dense(gamma * follow(self.prepared, self.policy, self.ended)._matrix()[:, 0], leaks)

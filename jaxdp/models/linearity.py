@@ -181,10 +181,12 @@ def _carry_of(params: dict[str, Any]) -> tuple[int, int]:
 
 def _sources(step: Step, made_by: dict[Operand, Step]) -> Sequence[Operand]:
     """A step's operands. A choice between x and stop_gradient(x), as in a batched `cond`, depends on x alone."""
+    if step.name != "select_n":
+        return step.operands
     cases = {
         made_by[x].operands[0] if x in made_by and made_by[x].name == "stop_gradient" else x for x in step.operands[1:]
     }
-    if step.name == "select_n" and len(cases) == 1 and cases <= set(step.operands):
+    if len(cases) == 1 and cases <= set(step.operands):
         return [Constant(False), *[*cases] * (len(step.operands) - 1)]
     return step.operands
 

@@ -156,11 +156,14 @@ class OperatorMDP(Model):
         return self._fits_matrix and self.n_states**2 * self.n_actions <= _TABLE_ENTRIES
 
     def _matrix(self) -> Array:
-        return jax.vmap(lambda x: probing.weights(self, x), out_axes=2)(jnp.eye(self.n_states, dtype=self.dtype))
+        return self._columns(lambda x: probing.weights(self, x))
+
+    def _columns(self, product: Callable[[Array], Array]) -> Array:
+        """The table `[S, A, S]` of a product, from one unit vector for each state."""
+        return jax.vmap(product, out_axes=2)(jnp.eye(self.n_states, dtype=self.dtype))
 
     def _tabulated(self) -> Model:
-        unit = jnp.eye(self.n_states, dtype=self.dtype)
-        sizes = jax.vmap(lax.stop_gradient(self)._magnitudes()._expect, out_axes=2)(unit)
+        sizes = self._columns(lax.stop_gradient(self)._magnitudes()._expect)
         return OperatorTable._unchecked(P=self._matrix(), _sizes=sizes, terminal=self.terminal)
 
     def _cleaned(self) -> Self:
