@@ -149,6 +149,29 @@ def test_rounding_noise_is_no_transition(n):
     np.testing.assert_allclose(shares, np.eye(n)[0], atol=1e-4)
 
 
+@pytest.mark.parametrize("n", [4, 40, 300])
+def test_a_converted_operator_gets_no_transition_from_noise(n):
+    """Two closed classes, stored in a rotated basis."""
+    routes = jaxdp.to_dense, jax.jit(jaxdp.to_dense), lambda mdp: jaxdp.to_dense(jaxdp.to_sparse(mdp))
+    rng, half = np.random.default_rng(0), n // 2
+    for _ in range(20):
+        P = np.kron(np.eye(2), rng.dirichlet(np.full(half, 9), half))
+        basis = np.linalg.qr(rng.normal(size=(n, n)))[0]
+        mdp = operator(lambda p, v: p[0] @ (p[1] @ v), np.float32([basis, basis.T @ P]), np.zeros((n, 1)))
+        for convert in routes:
+            np.testing.assert_allclose(convert(mdp).P[:, 0], P, rtol=1e-5, atol=0)
+    shares = jaxdp.stationary_distribution(jaxdp.to_dense(mdp), np.zeros(n, int), start=0)
+    assert shares[:half].sum() == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize("rare", [1e-6, 1e-7])
+def test_a_converted_operator_keeps_its_rare_moves(rare):
+    stay = np.float32(1 - rare)
+    mdp = operator(lambda p, v: jnp.stack([v[1] + p * (v[0] - v[1]), v[1] + 1e-30 * v[0]]), stay, [[0], [1]])
+    for table in jaxdp.to_dense(mdp), jaxdp.to_dense(jaxdp.to_sparse(mdp)):
+        np.testing.assert_array_equal(table.P[:, 0], np.float32([[stay, 1 - stay], [1e-30, 1]]))
+
+
 def test_a_weight_as_small_as_noise_still_counts():
     stay = np.float32(0.999999)
     mdp = operator(lambda p, v: jnp.stack([v[1] + p * (v[0] - v[1]), v[1]]), stay, [[0], [1]])

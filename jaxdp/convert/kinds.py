@@ -137,7 +137,7 @@ def _from_lists(mdp: Model, next_state: Array, prob: Array, R: Array) -> SparseM
 @compiled()
 def _dense_tables(mdp: Model) -> tuple[Array, Array]:
     if not isinstance(mdp, SparseMDP | RaggedMDP | EventMDP):
-        column = functools.partial(_column, mdp)
+        column = functools.partial(_column, mdp, probing.noise_floor(mdp))
         P = lax.map(column, jnp.arange(mdp.n_states), batch_size=_block_width(mdp, mdp.n_states))
         return jnp.moveaxis(P, 0, 2), mdp._reward
     if mdp._reward_by_outcome:
@@ -177,28 +177,29 @@ def _sum_by_successor(mdp: SparseMDP | RaggedMDP | EventMDP, term: Callable[[Arr
     return jax.tree.map(lambda x: x.reshape(S, A, S), sums)
 
 
-def _column(mdp: Model, next_state: Array) -> Array:
+def _column(mdp: Model, floor: Array, next_state: Array) -> Array:
     """The probability `[S, A]` of one next state."""
-    return probing.weights(mdp, (jnp.arange(mdp.n_states) == next_state).astype(mdp.dtype))
+    return probing.weights(mdp, (jnp.arange(mdp.n_states) == next_state).astype(mdp.dtype), floor)
 
 
 @compiled()
-def _columns(mdp: Model, next_states: Any) -> Array:
+def _columns(mdp: Model, floor: Array, next_states: Any) -> Array:
     """The probabilities `[len(next_states), S * A]`, with 0 in ignored rows and for states out of range."""
-    return jax.vmap(lambda t: jnp.where(_kept(mdp), _column(mdp, t), 0).ravel())(next_states)
+    return jax.vmap(lambda t: jnp.where(_kept(mdp), _column(mdp, floor, t), 0).ravel())(next_states)
 
 
 def _probe(mdp: Model) -> tuple[np.ndarray, ...]:
     """The pair, successor and probability of each transition of a model that gives only expectations."""
     S, width = mdp.n_states, _block_width(mdp, mdp.n_states)
+    columns = functools.partial(_columns, mdp, probing.noise_floor(mdp))
     if width < S:
         # A sample foretells a result that cannot fit. Its median is not misled by a state that all can reach.
         sample = np.random.default_rng(0).integers(S, size=(-(-16 // width), width))
-        counts = [np.count_nonzero(np.asarray(_columns(mdp, block)), axis=1) for block in sample]
+        counts = [np.count_nonzero(np.asarray(columns(block)), axis=1) for block in sample]
         _require_room(mdp, int(np.median(counts)) * S)
     parts, found = [], 0
     for first in range(0, S, width):
-        block = np.asarray(_columns(mdp, first + np.arange(width))).ravel()
+        block = np.asarray(columns(first + np.arange(width))).ravel()
         where = np.flatnonzero(block != 0)
         found += len(where)
         _require_room(mdp, found)

@@ -18,7 +18,7 @@ NOISE = 16
 _UNSIGNED = {"sub": lax.add_p, "neg": lax.copy_p, "scatter-sub": lax.scatter_add_p}
 
 
-def without_noise(sums: Array, sizes: Array, units: int = NOISE) -> Array:
+def without_noise(sums: Array, sizes: Array, units: Array | int = NOISE) -> Array:
     """`sums`, with 0 for each that is at most so many roundoffs of `sizes`, the `magnitudes` of its terms.
 
     One whose only weights are subnormal is made positive, so what is positive is a transition.

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
@@ -16,16 +17,46 @@ from jaxdp.numerics.sharding import compiled
 _NONLINEAR, _NEGATIVE = 1, 2
 # Scaling by a power of two changes no digit of a linear map. It dwarfs or magnifies a constant that is added.
 _SCALE = 2.0**20
+# Noise has either sign, so this many columns all but surely show it, at little cost beside a conversion's S.
+_NOISE_SAMPLES = 32
 
 
-def weights(model: Model, states: Float[Array, " S"]) -> Float[Array, "S A"]:
-    """The weight of each row on the states marked by 1, however small. Rounding below 0 counts as 0."""
+def weights(model: Model, states: Float[Array, " S"], floor: Array | None = None) -> Float[Array, "S A"]:
+    """The weight of each row on the states marked by 1, however small. Rounding below 0 counts as 0.
+
+    Given the model's `noise_floor`, so does rounding above 0: a stored table cannot tell later what cancelled.
+    """
     sums, magnitudes = model._expect(states), model._magnitudes()
     if magnitudes is None:
         return sums
-    sums = without_noise(sums, lax.stop_gradient(magnitudes)._expect(states), units=0)
+    sizes = lax.stop_gradient(magnitudes)._expect(states)
+    sums = without_noise(sums, sizes, units=0 if floor is None else jnp.maximum(floor, _noise(sums, sizes)))
     # What cannot be seen inside an opaque step can still round to just below 0.
     return overwrite(sums, (sums < 0) & (sums > -NOISE * roundoff(sums.dtype)), 0.0)
+
+
+@compiled()
+def noise_floor(model: Any) -> Array:
+    """The `_noise` of the weights on states spread over an operator."""
+    model = lax.stop_gradient(model)
+
+    def on(state: Array, scale: Array) -> Array:
+        x = jnp.where(jnp.arange(model.n_states) == state, scale, 0)
+        return _noise(model._expect(x), model._magnitudes()._expect(x))
+
+    # Each scale rounds in its own way, so a model with few states gives as many samples.
+    place = np.arange(_NOISE_SAMPLES) / _NOISE_SAMPLES
+    samples = (place * model.n_states).astype(np.int32), (2**place).astype(model.dtype)
+    return lax.map(lambda sample: on(*sample), samples).max()
+
+
+def _noise(sums: Array, sizes: Array) -> Array:
+    """How many roundoffs of their terms these weights can be off by: one, or more if some fall below 0.
+
+    No true weight is negative, so those measure the noise. The factor allows for a few being a poor sample of it.
+    """
+    below = -lax.stop_gradient(sums) / (roundoff(sums.dtype) * sizes)
+    return jnp.clip(8 * jnp.where(below <= NOISE, below, 0).max(), 1, NOISE)
 
 
 def jumps(model: Model, place: Array) -> Bool[Array, "S A"]:
