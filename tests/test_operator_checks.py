@@ -164,7 +164,7 @@ def test_a_converted_operator_gets_no_transition_from_noise(n):
     assert shares[:half].sum() == pytest.approx(1, abs=1e-5)
 
 
-@pytest.mark.parametrize("rare", [1e-6, 1e-7])
+@pytest.mark.parametrize("rare", [1e-6, 1e-7, 2**-24])
 def test_a_converted_operator_keeps_its_rare_moves(rare):
     stay = np.float32(1 - rare)
     mdp = operator(lambda p, v: jnp.stack([v[1] + p * (v[0] - v[1]), v[1] + 1e-30 * v[0]]), stay, [[0], [1]])

@@ -37,12 +37,15 @@ def weights(model: Model, states: Float[Array, " S"], floor: Array | None = None
 
 @compiled()
 def noise_floor(model: Any) -> Array:
-    """The `_noise` of the weights on states spread over an operator."""
+    """How many roundoffs of their terms an operator's weights are seen to be off by. It is 0 if none shows noise."""
     model = lax.stop_gradient(model)
 
     def on(state: Array, scale: Array) -> Array:
-        x = jnp.where(jnp.arange(model.n_states) == state, scale, 0)
-        return _noise(model._expect(x), model._magnitudes()._expect(x))
+        unit = (jnp.arange(model.n_states) == state).astype(model.dtype)
+        sums, scaled = lax.map(model._expect, jnp.stack([unit, scale * unit]))
+        # A true weight is positive at any scale. One that is not is all noise, and is counted as if below 0.
+        low, high = jnp.minimum(sums, scaled / scale), jnp.maximum(sums, scaled / scale)
+        return _noise(jnp.where(low <= 0, jnp.minimum(low, -high), 0), model._magnitudes()._expect(unit))
 
     # Each scale rounds in its own way, so a model with few states gives as many samples.
     place = np.arange(_NOISE_SAMPLES) / _NOISE_SAMPLES
@@ -51,12 +54,12 @@ def noise_floor(model: Any) -> Array:
 
 
 def _noise(sums: Array, sizes: Array) -> Array:
-    """How many roundoffs of their terms these weights can be off by: one, or more if some fall below 0.
+    """How many roundoffs of their terms these weights can be off by, to judge from those below 0.
 
     No true weight is negative, so those measure the noise. The factor allows for a few being a poor sample of it.
     """
     below = -lax.stop_gradient(sums) / (roundoff(sums.dtype) * sizes)
-    return jnp.clip(8 * jnp.where(below <= NOISE, below, 0).max(), 1, NOISE)
+    return jnp.clip(8 * jnp.where(below <= NOISE, below, 0).max(), 0, NOISE)
 
 
 def jumps(model: Model, place: Array) -> Bool[Array, "S A"]:
