@@ -1,6 +1,7 @@
 """Exact dynamic programming for finite MDPs in JAX, with a bound on every answer."""
 
 from jaxdp import plot, problems
+from jaxdp.analysis.error_bound import error_bound
 from jaxdp.analysis.simulation import Trajectory, simulate
 from jaxdp.analysis.visits import occupancy, stationary_distribution
 from jaxdp.bellman import (
@@ -19,17 +20,16 @@ from jaxdp.convert.matrices import from_scipy
 from jaxdp.convert.quantecon import from_quantecon
 from jaxdp.convert.toolbox import from_toolbox
 from jaxdp.convert.transitions import from_transitions
+from jaxdp.criteria.average import solve_average
+from jaxdp.criteria.discounted import evaluate, policy_iteration, solve, value_iteration
+from jaxdp.criteria.horizon import backward_induction
+from jaxdp.criteria.soft import solve_soft
 from jaxdp.models.base import Model
 from jaxdp.models.dense import MDP
 from jaxdp.models.event import EventMDP
 from jaxdp.models.operator import OperatorMDP
 from jaxdp.models.placement import shard
 from jaxdp.models.sparse import SparseMDP
-from jaxdp.solvers.average import solve_average
-from jaxdp.solvers.bound import error_bound
-from jaxdp.solvers.discounted import evaluate, policy_iteration, solve, value_iteration
-from jaxdp.solvers.horizon import backward_induction
-from jaxdp.solvers.soft import solve_soft
 from jaxdp.solvers.solution import History, Solution, SolveError, Status
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""The Bellman operators, as pure functions of any kind of model.
+"""The Bellman operators, as pure functions of any kind of model. They apply the same backups as the solvers.
 
 Bad concrete input raises ValueError. Bad traced input gives NaN, or -1 for actions. A terminal state is worth
 0 whatever `v` says.
@@ -7,17 +7,27 @@ Bad concrete input raises ValueError. Bad traced input gives NaN, or -1 for acti
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
+from jaxdp.backups.base import Backup
+from jaxdp.backups.expectation import Expectation
+from jaxdp.backups.maximum import Maximum
 from jaxdp.models import checks, inputs
 from jaxdp.models.base import Model
-from jaxdp.models.chain import follow
-from jaxdp.models.inputs import Discount
-from jaxdp.models.policy import as_policy, bad_states, checked_policy, normalised, policy_mean, require_valid
+from jaxdp.models.discount import Discount
+from jaxdp.models.policy import (
+    as_policy,
+    bad_states,
+    checked_policy,
+    normalised,
+    policy_mean,
+    require_valid,
+    restricted,
+)
 from jaxdp.models.prepared import prepare
-from jaxdp.numerics.arrays import eagerly_if_concrete, is_float, is_traced, pick
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_float, is_traced, largest
 from jaxdp.numerics.autodiff import finite, nan_unless
 from jaxdp.numerics.modes import plain_modes
 from jaxdp.numerics.sharding import compiled
@@ -30,7 +40,7 @@ def action_values(mdp: Model, v: ArrayLike, gamma: ArrayLike) -> Float[Array, "S
         >>> jaxdp.action_values(jaxdp.problems.forest(), jnp.ones(3), 0.5)[2]
         Array([4.5, 2.5], dtype=float32)
     """
-    return _backup(mdp, None, v, gamma, "q")
+    return _apply(mdp, Maximum(), v, gamma, "q")
 
 
 def bellman_optimality(mdp: Model, v: ArrayLike, gamma: ArrayLike) -> Float[Array, " S"]:
@@ -40,7 +50,7 @@ def bellman_optimality(mdp: Model, v: ArrayLike, gamma: ArrayLike) -> Float[Arra
         >>> jaxdp.bellman_optimality(jaxdp.problems.forest(), jnp.zeros(3), 0.9)
         Array([0., 1., 4.], dtype=float32)
     """
-    return _backup(mdp, None, v, gamma, "value")
+    return _apply(mdp, Maximum(), v, gamma, "value")
 
 
 def bellman_expectation(mdp: Model, policy: ArrayLike, v: ArrayLike, gamma: ArrayLike) -> Float[Array, " S"]:
@@ -50,7 +60,7 @@ def bellman_expectation(mdp: Model, policy: ArrayLike, v: ArrayLike, gamma: Arra
         >>> jaxdp.bellman_expectation(jaxdp.problems.forest(), [1, 1, 1], jnp.zeros(3), 0.9)
         Array([0., 1., 2.], dtype=float32)
     """
-    return _backup(mdp, checked_policy(mdp, policy), v, gamma, "value")
+    return _apply(mdp, Expectation(checked_policy(mdp, policy)), v, gamma, "value")
 
 
 def greedy(mdp: Model, v: ArrayLike, gamma: ArrayLike) -> Int[Array, " S"]:
@@ -63,13 +73,13 @@ def greedy(mdp: Model, v: ArrayLike, gamma: ArrayLike) -> Int[Array, " S"]:
         >>> jaxdp.greedy(jaxdp.problems.forest(), jnp.zeros(3), 0.9)
         Array([0, 1, 0], dtype=int32)
     """
-    return _backup(mdp, None, v, gamma, "action")
+    return _apply(mdp, Maximum(), v, gamma, "action")
 
 
-def _backup(mdp: Model, policy: Array | None, v: ArrayLike, gamma: ArrayLike, want: str) -> Array:
+def _apply(mdp: Model, backup: Backup, v: ArrayLike, gamma: ArrayLike, want: str) -> Array:
     checks.require_model(mdp)
     v = inputs.values("v", v, mdp.n_states)
-    result, valid = _compute_backup(mdp, mdp._checked, policy, v, Discount.of(gamma), want=want)
+    result, valid = _back_up(mdp, mdp._checked, backup, v, Discount.of(gamma), want=want)
     if not is_traced(result, valid) and not valid:
         checks.check(mdp)
         raise ValueError("v must be finite outside terminal states, but holds NaN or infinity.")
@@ -77,24 +87,18 @@ def _backup(mdp: Model, policy: Array | None, v: ArrayLike, gamma: ArrayLike, wa
 
 
 @compiled("want")
-def _compute_backup(
-    model: Model, checked: Any, policy: Array | None, v: Array, discount: Discount, *, want: str
+def _back_up(
+    model: Model, checked: Any, backup: Backup, v: Array, discount: Discount, *, want: str
 ) -> tuple[Array, Array]:
-    prepared = prepare(model, checked, compact=False)
-    (gamma, _), valid = discount.cast(model.dtype)
+    prepared = prepare(model, checked)
+    (discount, in_range), (backup, allowed) = discount.cast(model.dtype), backup.bind(prepared)
     v = jnp.where(prepared.terminal, 0, v.astype(model.dtype))
-    valid &= prepared.valid() & jnp.isfinite(v).all()
-    q = prepared.action_values(finite(v), gamma)
-    if want == "q":
-        return nan_unless(valid, q, prepared.inputs), valid
-    if policy is None:
-        policy = jnp.argmax(q, axis=1).astype(jnp.int32)
-    else:
-        policy, allowed = normalised(policy, prepared)
-        valid &= allowed
+    valid = in_range & allowed & prepared.valid() & (largest(lax.stop_gradient(v)) < jnp.inf)
+    q = backup.action_values(prepared, discount, finite(v))
     if want == "action":
-        return jnp.where(valid, policy, -1), valid
-    return nan_unless(valid, policy_mean(finite(q), policy), prepared.inputs), valid
+        return jnp.where(valid, backup.policy(q), -1), valid
+    result = q if want == "q" else backup.earned(finite(q), backup.policy(q))
+    return nan_unless(valid, result, prepared.inputs), valid
 
 
 @plain_modes()
@@ -110,7 +114,7 @@ def state_values(q: ArrayLike, policy: ArrayLike | None = None) -> Float[Array, 
     if table.ndim != 2:
         raise ValueError(f"q must have shape [S, A], but has shape {table.shape}.")
     if policy is None:
-        return pick(table, jnp.argmax(table, axis=1))
+        return Maximum().value(table)
     policy = as_policy(policy, (table.shape[0], table.shape[1]))
     with eagerly_if_concrete(table, policy):
         # A row of zeros may be a terminal state, where a policy can hold anything.
@@ -158,8 +162,8 @@ def under_policy(mdp: Model, policy: ArrayLike) -> Model:
 
 @compiled()
 def _under_policy(model: Model, policy: Array, checked: Any) -> Model:
-    prepared = prepare(model, checked, compact=False)
+    prepared = prepare(model, checked)
     policy, valid = normalised(policy, prepared)
     reward = nan_unless(valid & prepared.valid(), policy_mean(finite(prepared.R), policy))
-    chain = follow(prepared, policy, prepared.terminal)
+    chain = restricted(prepared, policy, prepared.terminal)
     return chain._with(_reward=reward[:, None], _band=model._band, terminal=model.terminal, start=model.start)

@@ -21,7 +21,6 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: runs only with --full")
-    jax.config.update("jax_disable_most_optimizations", not config.getoption("--full"))
 
 
 def pytest_collection_modifyitems(config, items):

@@ -64,5 +64,5 @@ def test_products_find_every_long_move():
     next_state = np.clip(AGES + rng.choice([-1, 1], N) * rng.geometric(rng.choice([0.5, 0.01], N)), 0, N - 1)
     prob = np.broadcast_to(np.float32([1, 1e-30]), (N, 1, 2))
     mdp = build("operator", Arrays(np.c_[AGES, next_state][:, None], prob, np.zeros((N, 1)), None, None))
-    found = jax.jit(probing.jumps)(mdp, AGES)
+    found = jax.jit(probing.moves_far)(mdp, AGES)
     np.testing.assert_array_equal(found[:, 0], np.abs(next_state - AGES) > 1)

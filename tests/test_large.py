@@ -127,7 +127,7 @@ def test_a_queue_with_a_restart_that_leads_everywhere(x64):
     P[2 * n - 1] = np.full(n, 1 / n)
     R = arrays.R + 500 * (np.arange(2 * n).reshape(n, 2) == 2 * n - 1)
     mdp = jaxdp.from_scipy(P, R)
-    assert mdp._band.hubs.tolist() == [n - 1]
+    assert mdp._band.border.tolist() == [n - 1]
     solution = jaxdp.solve(mdp, 0.9999)
     assert solution.policy[-1] == 1
     np.testing.assert_allclose(

@@ -73,7 +73,7 @@ def _draw(key: Array, prob: Array) -> Array:
 def _simulate(
     key: Array, model: Model, checked: Any, policy: Array, start: Array | None, *, horizon: int
 ) -> tuple[Trajectory, Array]:
-    prepared = prepare(model, checked, compact=False)
+    prepared = prepare(model, checked)
     terminal, timed = prepared.terminal, varies_in_time(policy)
     start, valid = normalised_start(start, terminal, prepared.R.dtype)
     policy, allowed = jax.vmap(normalised, (0, None))(policy if timed else policy[None], prepared)
@@ -84,7 +84,7 @@ def _simulate(
         action_key, outcome_key = jax.random.split(key)
         choice = policy[t if timed else 0, state]
         action = _draw(action_key, choice) if is_float(choice) else choice
-        row = model._row(state, action)
+        row = model._outcomes(state, action)
         if row is None:
             raise ValueError(
                 f"An {type(model).__name__} gives only expectations, so it cannot be sampled cheaply. Simulate "

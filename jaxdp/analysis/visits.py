@@ -8,27 +8,28 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
+from jaxdp import graph
 from jaxdp.analysis.start import checked_start, normalised_start
+from jaxdp.linear import checked as linear
+from jaxdp.linear.chain import Chain
+from jaxdp.linear.corrections import Goal
 from jaxdp.models import checks, inputs
 from jaxdp.models.base import Model
-from jaxdp.models.chain import Chain
-from jaxdp.models.graph import reach, recurrent_classes, strides
-from jaxdp.models.inputs import Discount
+from jaxdp.models.discount import Discount
 from jaxdp.models.policy import as_weights, checked_policy, normalised, policy_mean, varies_in_time
-from jaxdp.models.prepared import prepare
-from jaxdp.numerics import linear
+from jaxdp.models.prepared import plan_for, prepare
 from jaxdp.numerics.arrays import is_nonzero, is_traced, two_sum
 from jaxdp.numerics.autodiff import Pushforward, implicit, nan_unless, overwrite, transpose
 from jaxdp.numerics.memory import MAX_INDEX
 from jaxdp.numerics.sharding import compiled
-from jaxdp.solvers.engine import limit
+from jaxdp.plan import Plan
 from jaxdp.solvers.failure import more_precision
 from jaxdp.solvers.solution import SolveError, Status
 
 
 class _Options(NamedTuple):
     tol: Any = None
-    max_iter: Any = linear.NO_LIMIT
+    max_iter: Any = MAX_INDEX
     init: Array | None = None
 
 
@@ -69,13 +70,20 @@ def occupancy(
     """
     horizon = None if horizon is None else inputs.count("horizon", horizon, least=0)
     policy, discount = checked_policy(mdp, policy, horizon), Discount.of(gamma)
-    arguments = (mdp, mdp._checked, policy, checked_start(mdp, start), discount)
+    arguments = (
+        mdp,
+        mdp._checked,
+        plan_for(mdp),
+        policy,
+        checked_start(mdp, start),
+        discount,
+    )
     if horizon is not None:
         if horizon > MAX_INDEX:
             raise ValueError(f"A horizon of {horizon:,} steps overflows int32. Leave it out to count every step.")
         return _unless_failed(mdp, *_finite_occupancy(*arguments, horizon=horizon))
     options = _options(mdp, tol, max_iter, init)
-    return _unless_failed(mdp, *_occupancy(*arguments, options, may_be_one=discount.may_be_one()))
+    return _unless_failed(mdp, *_occupancy(*arguments, options, may_be_one=discount.least_complement == 0))
 
 
 def stationary_distribution(
@@ -97,7 +105,7 @@ def stationary_distribution(
         Array([10.,  9., 81.], dtype=float32)
     """
     arguments = (checked_policy(mdp, policy), checked_start(mdp, start), _options(mdp, tol, max_iter, init))
-    return _unless_failed(mdp, *_stationary(mdp, mdp._checked, *arguments))
+    return _unless_failed(mdp, *_stationary(mdp, mdp._checked, plan_for(mdp), *arguments))
 
 
 def _options(mdp: Model, tol: Any, max_iter: Any, init: Any) -> _Options:
@@ -105,7 +113,7 @@ def _options(mdp: Model, tol: Any, max_iter: Any, init: Any) -> _Options:
         init = inputs.as_array("init", init)
         init = inputs.values("init", init.sum(1) if init.ndim == 2 else init, mdp.n_states)
     tol = None if tol is None else inputs.scalar("tol", tol, 0, jnp.inf)
-    return _Options(tol, linear.NO_LIMIT if max_iter is None else limit("max_iter", max_iter), init)
+    return _Options(tol, MAX_INDEX if max_iter is None else inputs.limit("max_iter", max_iter), init)
 
 
 def _unless_failed(mdp: Model, result: Array, status: Array) -> Array:
@@ -127,18 +135,17 @@ def _unless_failed(mdp: Model, result: Array, status: Array) -> Array:
 def _flow_tangent(params: tuple[Chain, Array, Array], y: Array, ok: Array, push: Pushforward) -> Array:
     def inflow(moved: tuple[Chain, Array, Array]) -> tuple[Array, Array]:
         chain, source, mass = moved
-        return source + chain.gamma * transpose(chain.plain_transition, y)(y), mass
+        return source + chain.discount.gamma * transpose(chain.by_backup, y)(y), mass
 
     return linear.inverse(params[0], *push(inflow), transposed=True, active=ok)[0]
 
 
 def _flow(chain: Chain, source: Array, mass: Array, options: _Options, valid: Array) -> tuple[Array, Array]:
-    """Solves y = source + gamma P^T y, with the total mass given if the chain is closed. Returns y and a status."""
-    frozen, b, total, (tol, max_iter, init) = lax.stop_gradient((chain, source, mass, options))
-    target = 0.0 if tol is None else tol * frozen.leak
-    init = None if init is None else init.astype(b.dtype)
-    limits = {"target": target, "max_error": jnp.inf if tol is None else tol, "max_steps": valid * max_iter}
-    result = linear.solve(frozen, b, total, transposed=True, init=init, **limits)
+    """Solves y = source + gamma P^T y, with the total mass given if the chain is `relative`. Returns y and a status."""
+    constant, b, total, (tol, max_iter, init) = lax.stop_gradient((chain, source, mass, options))
+    target, error = (0.0, jnp.inf) if tol is None else (tol * constant.discount.complement, tol)
+    goal = Goal(jnp.asarray(target, b.dtype), jnp.asarray(error, b.dtype), valid * max_iter)
+    result = linear.solve(constant, b, total, goal, None if init is None else init.astype(b.dtype), transposed=True)
     ok = valid & result.ok & (True if tol is None else (result.residual <= target) | (result.error <= tol))
     failure = jnp.where(result.steps >= max_iter, Status.MAX_ITER, Status.PRECISION)
     y = implicit(_flow_tangent, (chain, source, mass), jnp.where(ok, jnp.maximum(result.x, 0), 0), ok)
@@ -146,28 +153,29 @@ def _flow(chain: Chain, source: Array, mass: Array, options: _Options, valid: Ar
 
 
 def _chain(
-    model: Model, checked: Any, policy: Array, start: Array | None, discount: Discount
+    model: Model, checked: Any, plan: Plan, policy: Array, start: Array | None, discount: Discount
 ) -> tuple[Chain, Array, Array]:
     """The policy's chain, ending at terminal states; the start distribution; and whether all is valid."""
-    prepared = prepare(model, checked)
+    prepared = prepare(model, checked, plan)
     dtype = prepared.R.dtype
     policy, allowed = normalised(policy, prepared)
     start, proper = normalised_start(start, prepared.terminal, dtype)
-    (gamma, leak), valid = discount.cast(dtype)
-    chain = Chain(prepared, policy, prepared.terminal, gamma, leak, (leak > 0) & ~prepared.terminal.any())
+    discount, valid = discount.cast(dtype)
+    chain = Chain(prepared, policy, prepared.terminal, discount, (discount.complement > 0) & ~prepared.has_terminal)
     return chain, start, valid & allowed & proper & prepared.valid()
 
 
-def _leaks(chain: Chain, classes: Array, active: Array) -> Array:
+def _is_left(chain: Chain, classes: Array, active: Array) -> Array:
     """Whether a class has a way out that the graph search missed, as too small to tell from rounding or from 0."""
     pairs = is_nonzero(as_weights(chain.policy, chain.prepared.R)) & (classes >= 0)[:, None] & active
-    return chain.prepared.jumps(2 * (classes + 1), pairs)
+    return chain.prepared.moves_far(2 * (classes + 1), pairs)
 
 
 @compiled("may_be_one")
 def _occupancy(
     model: Model,
     checked: Any,
+    plan: Plan,
     policy: Array,
     start: Array | None,
     discount: Discount,
@@ -175,32 +183,34 @@ def _occupancy(
     *,
     may_be_one: bool,
 ) -> tuple[Array, Array]:
-    chain, start, valid = _chain(model, checked, policy, start, discount)
+    chain, start, valid = _chain(model, checked, plan, policy, start, discount)
     verdict = jnp.array(Status.CONVERGED)
     if may_be_one:
-        frozen, episodic = lax.stop_gradient(chain), valid & (chain.leak == 0)
-        classes = recurrent_classes(frozen, episodic)
+        constant, episodic = lax.stop_gradient(chain), valid & (chain.discount.complement == 0)
+        classes = graph.recurrent_classes(constant, episodic)
         paying = policy_mean(chain.prepared.R, chain.policy) != 0
         alone = jax.ops.segment_sum(jnp.ones_like(classes), classes, len(classes)) == 1
         endless = (classes >= 0) & (paying | ~alone)
-        doomed = reach(strides(frozen)[0], endless, chain.leak.dtype, endless.any())
+        doomed = graph.Search(constant).leading_to(endless, endless.any())
         verdict = jnp.where((doomed & (start > 0)).any(), Status.UNBOUNDED, verdict)
-        verdict = jnp.where(_leaks(frozen, classes, episodic), Status.PRECISION, verdict)
+        verdict = jnp.where(_is_left(constant, classes, episodic), Status.PRECISION, verdict)
         chain = chain.changed(ended=chain.ended | (classes >= 0))
-    y, status = _flow(chain, start, start / jnp.where(chain.closed, chain.leak, 1), options, valid)
+    y, status = _flow(chain, start, start / jnp.where(chain.relative, chain.discount.complement, 1), options, valid)
     status = jnp.maximum(verdict, status)
     visits = jnp.where(chain.ended, 0, y)[:, None] * as_weights(chain.policy, chain.prepared.R)
-    return nan_unless(status == Status.CONVERGED, visits, (chain.prepared.mass, chain.gamma, policy, start)), status
+    return nan_unless(
+        status == Status.CONVERGED, visits, (chain.prepared.mass, chain.discount.gamma, policy, start)
+    ), status
 
 
 @compiled("horizon")
 def _finite_occupancy(
-    model: Model, checked: Any, policy: Array, start: Array | None, discount: Discount, *, horizon: int
+    model: Model, checked: Any, plan: Plan, policy: Array, start: Array | None, discount: Discount, *, horizon: int
 ) -> tuple[Array, Array]:
-    prepared = prepare(model, checked)
+    prepared = prepare(model, checked, plan)
     dtype = prepared.R.dtype
     start, valid = normalised_start(start, prepared.terminal, dtype)
-    (gamma, leak), in_range = discount.cast(dtype)
+    (gamma, complement), in_range = discount.cast(dtype)
     onward = transpose(prepared.mean, start)
 
     @jax.checkpoint
@@ -210,7 +220,7 @@ def _finite_occupancy(
         visits = jnp.where(prepared.terminal, 0, here)[:, None] * as_weights(choice, prepared.R)
         arrived = onward(visits)
         # Near 1 the discount has lost digits that 1 - gamma still has.
-        here = jnp.where(gamma < 0.5, gamma * arrived, arrived - leak * arrived)
+        here = jnp.where(gamma < 0.5, gamma * arrived, arrived - complement * arrived)
         return (here, total + visits, lost + lax.stop_gradient(two_sum(total, visits)[1])), allowed
 
     zeros = jnp.zeros(prepared.R.shape, dtype)
@@ -224,11 +234,11 @@ def _finite_occupancy(
 
 @compiled()
 def _stationary(
-    model: Model, checked: Any, policy: Array, start: Array | None, options: _Options
+    model: Model, checked: Any, plan: Plan, policy: Array, start: Array | None, options: _Options
 ) -> tuple[Array, Array]:
-    chain, start, valid = _chain(model, checked, policy, start, Discount(jnp.array(1.0), jnp.array(0.0)))
+    chain, start, valid = _chain(model, checked, plan, policy, start, Discount(jnp.array(1.0), jnp.array(0.0)))
     terminal = chain.ended
-    classes = recurrent_classes(lax.stop_gradient(chain), valid)
+    classes = graph.recurrent_classes(lax.stop_gradient(chain), valid)
     recurrent = classes >= 0
     # With one class the start is irrelevant. Keeping its transient states in lets derivatives flow to them.
     single = ~terminal.any() & (classes.max() == jnp.where(recurrent, classes, len(classes)).min())
@@ -237,12 +247,12 @@ def _stationary(
     covered = inside & ~terminal
     within = chain.changed(
         ended=~covered,
-        closed=jnp.array(True),
-        undiscounted=True,
+        relative=jnp.array(True),
+        singular=True,
         classes=jnp.where(covered, jnp.where(single, 0, classes), -1),
     )
     shares, status = _flow(within, jnp.zeros_like(start), jnp.where(covered, arrivals, 0), options, valid)
     shares = overwrite(jnp.where(terminal, arrivals, shares), ~recurrent, 0.0)
     status = jnp.maximum(entry, status)
-    status = jnp.where(_leaks(lax.stop_gradient(chain), classes, valid & ~single), Status.PRECISION, status)
+    status = jnp.where(_is_left(lax.stop_gradient(chain), classes, valid & ~single), Status.PRECISION, status)
     return nan_unless(status == Status.CONVERGED, shares, (chain.prepared.mass, policy, start)), status

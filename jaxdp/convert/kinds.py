@@ -20,6 +20,7 @@ from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced
 from jaxdp.numerics.autodiff import overwrite
 from jaxdp.numerics.memory import require_memory
 from jaxdp.numerics.sharding import compiled
+from jaxdp.plan import MATRIX_STATES
 
 # How many transitions to compute at a time.
 _BLOCK_ENTRIES = 2**22
@@ -84,7 +85,7 @@ def to_sparse(mdp: Model) -> SparseMDP | RaggedMDP:
             return _from_lists(mdp, *_event_lists(mdp))
         if not is_traced(mdp):
             return _from_nonzeros(mdp)
-        if not mdp._fits_matrix:
+        if S > MATRIX_STATES:
             raise ValueError(
                 f"The nonzeros of a traced {type(mdp).__name__} are unknown, and its {S:,} states are too "
                 "many to list them all. Call to_sparse outside the transform, or solve the model as it is."

@@ -8,8 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxdp.numerics.exporting import exportable
-
-_MOST_HUBS = 16
+from jaxdp.plan import MOST_BORDER, widest_band
 
 
 @exportable
@@ -21,25 +20,20 @@ class Band:
     width: int = dataclasses.field(metadata={"static": True})
     place: Array | None = None
     """Each state's place in the order, or None for the natural one."""
-    hubs: Array | None = None
+    border: Array | None = None
     """A few states that are exempt: any state may move to them, and they to any, as after a restart."""
 
     def blocks(self, n_states: int) -> Array:
-        """Each state's block of `width` places, or -1 for a hub. A move may reach the next block, but no further."""
+        """Each state's block of `width` places, or -1 in the border. A move may reach the next block, but no further."""
         block = (jnp.arange(n_states, dtype=jnp.int32) if self.place is None else self.place) // self.width
-        return block if self.hubs is None else block.at[self.hubs].set(-1)
-
-
-def widest(n_states: int) -> int:
-    """The widest band worth factoring. Its factors take about 6 * S * width numbers."""
-    return 0 if n_states <= 256 else min(n_states // 8, max(2, 2**23 // n_states), 256)
+        return block if self.border is None else block.at[self.border].set(-1)
 
 
 def stated(bandwidth: int, n_states: int) -> Band | None:
     """The band for a known bandwidth, rounded up to 2 significant bits so that like models match as pytrees."""
     unit = 1 << max(bandwidth.bit_length() - 2, 0)
     width = max(1, -(-bandwidth // unit) * unit)
-    return Band(width) if width <= widest(n_states) else None
+    return Band(width) if width <= widest_band(n_states) else None
 
 
 def bandwidth_of(next_state: np.ndarray, place: np.ndarray | None = None) -> int:
@@ -52,12 +46,12 @@ def bandwidth_of(next_state: np.ndarray, place: np.ndarray | None = None) -> int
 
 
 def find(next_state: np.ndarray) -> Band | None:
-    """The narrowest useful band for successors `[S, K]`, setting hubs aside or reordering if that helps."""
+    """The narrowest useful band for successors `[S, K]`, setting a border aside or reordering if that helps."""
     n_states, n_successors = next_state.shape
     natural = stated(bandwidth_of(next_state), n_states)
     if natural or _spreads_fast(next_state):
         return natural
-    if band := around_hubs(np.repeat(np.arange(n_states), n_successors), next_state.ravel(), n_states):
+    if band := bordered(np.repeat(np.arange(n_states), n_successors), next_state.ravel(), n_states):
         return band
     from scipy.sparse import csgraph, csr_matrix  # Slow to import, and seldom needed.
 
@@ -69,21 +63,21 @@ def find(next_state: np.ndarray) -> Band | None:
     return reordered and Band(reordered.width, jnp.asarray(place))
 
 
-def around_hubs(state: np.ndarray, next_state: np.ndarray, n_states: int) -> Band | None:
-    """The band, in the natural order, of a list of moves once a few hubs are set aside."""
-    length, limit = np.abs(next_state - state), widest(n_states)
-    sources = np.flatnonzero(np.bincount(state[length > limit], minlength=n_states) > _MOST_HUBS * 16)
+def bordered(state: np.ndarray, next_state: np.ndarray, n_states: int) -> Band | None:
+    """The band, in the natural order, of a list of moves once a few states are set aside as its border."""
+    length, limit = np.abs(next_state - state), widest_band(n_states)
+    sources = np.flatnonzero(np.bincount(state[length > limit], minlength=n_states) > MOST_BORDER * 16)
     longest_in = np.zeros(n_states, length.dtype)
     np.maximum.at(longest_in, next_state, np.where(np.isin(state, sources), 0, length))
-    if not limit or len(sources) > _MOST_HUBS:
+    if not limit or len(sources) > MOST_BORDER:
         return None
-    # A hub costs about as much as one more place of width.
-    widths = np.sort(longest_in)[::-1][: _MOST_HUBS + 1]
+    # A state in the border costs about as much as one more place of width.
+    widths = np.sort(longest_in)[::-1][: MOST_BORDER + 1]
     band = stated(int(widths[np.argmin(widths + np.arange(len(widths)))]), n_states)
     if band is None:
         return None
-    hubs = np.union1d(sources, np.flatnonzero(longest_in > band.width))
-    return Band(band.width, hubs=jnp.asarray(hubs, jnp.int32) if len(hubs) else None)
+    border = np.union1d(sources, np.flatnonzero(longest_in > band.width))
+    return Band(band.width, border=jnp.asarray(border, jnp.int32) if len(border) else None)
 
 
 def _spreads_fast(next_state: np.ndarray) -> bool:
@@ -91,6 +85,6 @@ def _spreads_fast(next_state: np.ndarray) -> bool:
     reached = np.array([len(next_state) // 2])
     for moves in range(1, 33):
         reached = np.union1d(reached, next_state[reached])
-        if len(reached) > 2 * moves * (widest(len(next_state)) + _MOST_HUBS):
+        if len(reached) > 2 * moves * (widest_band(len(next_state)) + MOST_BORDER):
             return True
     return False

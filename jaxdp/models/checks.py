@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdp.models import inputs
-from jaxdp.models.base import Model, Survey, survey
+from jaxdp.models import inputs, probing
+from jaxdp.models.base import Model, RowSums, row_sums
 from jaxdp.models.prepared import prepare
 from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced
 from jaxdp.numerics.memory import require_indexable
 from jaxdp.numerics.sharding import compiled
 
 
-def finish(model: Model, mask: Any, terminal: Any, start: Any) -> None:
+def finish(model: Model, mask: Any = None, terminal: Any = None, start: Any = None) -> None:
     """Ends a constructor: stores the keywords that all models take, and checks the model if it is concrete."""
     S, A = model.n_states, model.n_actions
     if S == 0 or A == 0:
@@ -40,16 +40,16 @@ def require_model(mdp: Any) -> None:
 
 
 @compiled()
-def _inspect(model: Model) -> tuple[Survey, Array]:
-    found = survey(model)
-    faults = prepare(model, found, compact=False).faults()
+def _inspect(model: Model) -> tuple[RowSums, Array]:
+    found = row_sums(model)
+    faults = prepare(model, found).faults()
     # A reward that is stored as it stands would only be copied.
     found = found._replace(reward=found.reward if model._reward_by_outcome else None)  # type: ignore[arg-type]
     return found, jnp.stack([jnp.where(bad.any(), jnp.argmax(bad.ravel()), -1) for bad in faults])
 
 
-def check(model: Model) -> Survey:
-    """Surveys a concrete model, and raises ValueError if it is bad."""
+def check(model: Model) -> RowSums:
+    """Sums the rows of a concrete model, and raises ValueError if it is bad."""
     with eagerly_if_concrete(model):
         found, first = _inspect(model)
         if found.reward is None:
@@ -70,12 +70,12 @@ def check(model: Model) -> Survey:
     return found
 
 
-def _explain_row(model: Model, found: Survey, s: int, a: int) -> str:
+def _explain_row(model: Model, found: RowSums, s: int, a: int) -> str:
     where = f"P[{s}, {a}] (state {s}, action {a})"
-    row = jax.device_get(model._row(jnp.int32(s), jnp.int32(a)))
-    if reason := model._explain_row(s, a):
-        return reason
+    row = jax.device_get(model._outcomes(jnp.int32(s), jnp.int32(a)))
     if row is None:
+        if reason := probing.explain(model, s, a):
+            return reason
         total = float(found.mass[s, a])
         return f"{where} sums to {total:.6g}, not 1: `expect` must map a vector of ones to ones."
     next_state, prob = np.broadcast_arrays(row.next_state, row.prob)

@@ -1,7 +1,6 @@
 """The model that stores every transition probability."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -11,10 +10,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from jaxdp.models import checks, inputs
-from jaxdp.models.base import Outcomes
+from jaxdp.models.base import Map, Outcomes
 from jaxdp.models.tabular import Tabular, Term, sum_outcomes
 from jaxdp.numerics.arrays import eagerly_if_concrete, matmul, pick
 from jaxdp.numerics.autodiff import finite
+from jaxdp.plan import Structure
 
 
 class MDP(Tabular):
@@ -69,9 +69,6 @@ class MDP(Tabular):
     def dtype(self) -> jnp.dtype:
         return self.P.dtype
 
-    def _arguments(self) -> dict[str, Any]:
-        return {"P": self.P, "R": self._reward}
-
     @property
     def _batch_shape(self) -> tuple[int, ...]:
         return self.P.shape[:-3]
@@ -85,18 +82,15 @@ class MDP(Tabular):
         return self.n_states
 
     @property
-    def _product_terms(self) -> int:
-        return self.n_states
-
-    @property
-    def _fits_matrix(self) -> bool:
-        return True
+    def _structure(self) -> Structure:
+        return Structure(terms=self.n_states, dense=True, restricts="any policy")
 
     def _expect(self, v: Array) -> Array:
         return matmul(self.P, v)
 
-    def _as_chain(self) -> Callable[[Array], Array]:
-        return functools.partial(matmul, self.P[:, 0])  # Dropping the axis inside a loop costs XLA a copy.
+    def _transition(self, transposed: bool) -> Map:
+        P = self.P[:, 0]  # Dropping the axis inside a loop costs XLA a copy.
+        return (lambda y: matmul(y, P)) if transposed else functools.partial(matmul, P)
 
     def _mass(self) -> Array:
         return _penalised(self.P).sum(-1)
@@ -110,11 +104,11 @@ class MDP(Tabular):
         S = self.n_states
         return sum_outcomes(term, columns, S * self.n_actions, S, written_out=False)
 
-    def _row(self, state: Array, action: Array) -> Outcomes:
+    def _outcomes(self, state: Array, action: Array) -> Outcomes:
         reward = self._reward[state, action] if self._reward_by_outcome else None
         return Outcomes(state, jnp.arange(self.n_states), self.P[state, action], reward)
 
-    def _follow(self, actions: Array | None, weights: Array) -> "MDP":
+    def _restricted(self, actions: Array | None, weights: Array) -> "MDP":
         if actions is not None:
             rows = weights[:, None] * finite(pick(self.P, actions))
         elif self.n_actions <= 16:
@@ -124,16 +118,7 @@ class MDP(Tabular):
             rows = matmul(weights[:, None], finite(self.P))[:, 0]
         return MDP._unchecked(P=rows[:, None])
 
-    def _follow_pays(self, deterministic: bool) -> bool:
-        return True
-
-    def _shared_by(self, batched: Self) -> bool:
-        return not batched.P
-
-    def _cleaned(self) -> Self:
-        return self._with(P=finite(self.P))
-
-    def _roughly(self) -> Self:
+    def _approximate(self) -> Self:
         return self._with(P=self.P.astype(jnp.float32))
 
     def _matrix(self) -> Array:

@@ -1,5 +1,6 @@
 """The model that computes its transitions when they are needed."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxdp import plan
 from jaxdp.models import checks, inputs
 from jaxdp.models.base import Model, Outcomes
 from jaxdp.models.functions import Builtin, Function, Lifted, as_given, as_params, lift, without_nan
@@ -17,10 +19,7 @@ from jaxdp.numerics.arrays import eagerly_if_concrete, first_largest, is_traced,
 from jaxdp.numerics.autodiff import finite
 from jaxdp.numerics.memory import MAX_INDEX, require_indexable, require_memory
 from jaxdp.numerics.sharding import compiled
-
-# The most transitions to store for a whole model, and for one policy, whose table is read far more often.
-_TABLE_ENTRIES = 2**22
-_CHAIN_ENTRIES = 2**24
+from jaxdp.plan import Structure
 
 
 def _indices() -> list[jax.ShapeDtypeStruct]:
@@ -102,7 +101,12 @@ class EventMDP(Tabular):
                 inputs.require_shape("R", reward, (S, A), "[S, A]")
                 vars(self)["_reward"] = inputs.cast(reward, self.dtype)
             checks.finish(self, mask, terminal, start)
-            visible = S > 256 and self._tabulates and not is_traced(self) and "_band" not in vars(self)
+            visible = (
+                S > plan.MATRIX_STATES
+                and S * A * E <= plan.TABLE_ENTRIES
+                and not is_traced(self)
+                and "_band" not in vars(self)
+            )
             set_band(self, bandwidth, _table(self) if visible else None)
 
     @property
@@ -141,7 +145,6 @@ class EventMDP(Tabular):
             "step": Lifted(self._step, self._captured),
             "params": self.params,
             **sizes,
-            "R": self._reward,
             "bandwidth": self._bandwidth,
         }
 
@@ -160,7 +163,7 @@ class EventMDP(Tabular):
     def _n_outcomes(self) -> int:
         return self.n_events
 
-    def _outcomes(self, state: Array, action: Array, event: Array) -> Outcomes:
+    def _call_step(self, state: Array, action: Array, event: Array) -> Outcomes:
         """Calls `step` on index arrays that broadcast together, each running along one axis or all."""
         dtype = self.dtype
 
@@ -199,7 +202,7 @@ class EventMDP(Tabular):
 
     def _columns(self) -> Callable[[Array | int, int], Outcomes]:
         pairs = self._available(jnp.arange(self.n_states)[:, None, None], jnp.arange(self.n_actions)[None, :, None])
-        return lambda first, width: self._outcomes(*pairs, first + jnp.arange(width)[None, None])
+        return lambda first, width: self._call_step(*pairs, first + jnp.arange(width)[None, None])
 
     def _sum(self, term: Term) -> Any:
         return sum_outcomes(term, self._columns(), self.n_states * self.n_actions, self.n_events, written_out=False)
@@ -209,8 +212,9 @@ class EventMDP(Tabular):
         return suits_one_by_one(self.n_states * self.n_actions, self.n_events)
 
     @property
-    def _product_terms(self) -> int:
-        return self.n_events if self._one_by_one else self._terms
+    def _structure(self) -> Structure:
+        terms = self.n_events if self._one_by_one else self._terms
+        return Structure(terms, restricts="actions", table_entries=math.prod(self._sizes))
 
     def _expect(self, v: Array) -> Array:
         if not self._one_by_one:
@@ -218,9 +222,9 @@ class EventMDP(Tabular):
         columns = self._columns()
         return expect_one_by_one(lambda event: columns(event, 1)[1:3], self.n_events, v)[..., 0]
 
-    def _row(self, state: Array, action: Array) -> Outcomes:
+    def _outcomes(self, state: Array, action: Array) -> Outcomes:
         state, action = self._available(state, action)
-        return self._outcomes(state[None], action[None], jnp.arange(self.n_events))
+        return self._call_step(state[None], action[None], jnp.arange(self.n_events))
 
     def _table(self) -> SparseMDP:
         """All transitions, stored."""
@@ -229,14 +233,10 @@ class EventMDP(Tabular):
         common = {name: getattr(self, name) for name in ("_band", "mask", "terminal", "start")}
         return SparseMDP._unchecked(next_state=table.next_state, prob=table.prob, _reward=reward, **common)
 
-    @property
-    def _tabulates(self) -> bool:
-        return self.n_states * self.n_actions * self.n_events <= _TABLE_ENTRIES
-
     def _tabulated(self) -> Model:
         return self._table()._with(_reward=None)
 
-    def _follow(self, actions: Array | None, weights: Array) -> Model:
+    def _restricted(self, actions: Array | None, weights: Array) -> Model:
         S, A, E = self._sizes
         if actions is None:
             actions = jnp.broadcast_to(jnp.arange(A, dtype=jnp.int32), (S, A))
@@ -244,10 +244,7 @@ class EventMDP(Tabular):
         slots = jnp.broadcast_arrays(*pairs, weights.reshape(S, -1))
         sizes = (S, 1, E * slots[0].shape[1])
         chain = EventMDP._unchecked(_params=(self, slots), _step=Builtin(_mixed_step, self.dtype), _sizes=sizes)
-        return chain._tabulated() if S * sizes[2] <= _CHAIN_ENTRIES else chain
-
-    def _follow_pays(self, deterministic: bool) -> bool:
-        return deterministic
+        return chain._tabulated() if S * sizes[2] <= plan.CHAIN_ENTRIES else chain
 
     def _cleaned(self) -> Self:
         return self._with(_params=without_nan(self._params), _captured=without_nan(self._captured), _guarded=True)
@@ -260,7 +257,7 @@ def _mixed_step(params: Any, s: Array, _: Array, event: Array) -> tuple[Array, A
     """The step of a policy's chain. Its events are the model's, once for each action that the policy mixes."""
     model, (states, actions, weights) = params
     slot, event = (0, event) if weights.shape[1] == 1 else divmod(event, model.n_events)
-    outcome = model._outcomes(states[s, slot], actions[s, slot], event)
+    outcome = model._call_step(states[s, slot], actions[s, slot], event)
     return outcome.next_state, weights[s, slot] * finite(outcome.prob), jnp.zeros_like(outcome.prob)
 
 

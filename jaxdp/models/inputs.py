@@ -2,7 +2,7 @@
 
 import math
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxdp.numerics.arrays import eagerly_if_concrete, is_float, is_traced
-from jaxdp.numerics.autodiff import overwrite
-from jaxdp.numerics.memory import require_memory
+from jaxdp.numerics.memory import MAX_INDEX, require_memory
 
 SUM_TOLERANCE = 1e-4
 
@@ -91,6 +90,14 @@ def count(name: str, value: Any, least: int = 1) -> int:
     return operator.index(value)
 
 
+def limit(name: str, value: Any) -> Any:
+    """A count of iterations, which unlike a size may be traced."""
+    if is_traced(value):
+        return value
+    whole = isinstance(value, float) and value.is_integer()
+    return min(count(name, int(value) if whole else value), MAX_INDEX)
+
+
 def indices(x: Any) -> Array:
     """Casts to int32 so that an index out of range stays so."""
     if x.dtype.itemsize > 4:
@@ -149,26 +156,6 @@ def scalar(name: str, value: Any, low: float, high: float, *, open_below: bool =
         ends = "(" if open_below else "[", ")" if open_below and high == math.inf else "]"
         raise ValueError(f"{name} must lie in {ends[0]}{low:g}, {high:g}{ends[1]}, but is {value}.")
     return value
-
-
-class Discount(NamedTuple):
-    """A discount and its distance from 1, which is taken before the discount is rounded."""
-
-    gamma: Any
-    leak: Any
-
-    @classmethod
-    def of(cls, gamma: Any) -> "Discount":
-        gamma = scalar("The discount gamma", gamma, 0, 1)
-        return cls(gamma, 1 - gamma)
-
-    def may_be_one(self) -> bool:
-        return is_traced(self) or self.leak == 0
-
-    def cast(self, dtype: Any) -> tuple["Discount", Array]:
-        """The discount as finite arrays, and whether it is in range."""
-        valid = jnp.logical_and(self.gamma >= 0, self.leak >= 0)
-        return Discount(*(overwrite(jnp.asarray(x, dtype), ~valid, 0.5) for x in self)), valid
 
 
 def values(name: str, v: Any, n_states: int) -> Any:

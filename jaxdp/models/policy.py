@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from jaxdp.models import inputs
 from jaxdp.models.base import Model
 from jaxdp.models.checks import require_model
-from jaxdp.models.prepared import Prepared, prepare
+from jaxdp.models.prepared import Prepared, is_usable, prepare
 from jaxdp.numerics.arrays import eagerly_if_concrete, is_float, is_traced, pick
 from jaxdp.numerics.autodiff import finite
 from jaxdp.numerics.sharding import compiled
@@ -52,7 +52,7 @@ def bad_states(policy: Policy, available: Array, terminal: Array) -> Array:
 
 def normalised(policy: Policy, prepared: Prepared) -> tuple[Policy, Array]:
     """The policy with its rows divided by their sums and harmless in terminal states, and whether it is valid."""
-    valid = ~bad_states(policy, prepared.live, prepared.terminal).any()
+    valid = ~(bad_states(policy, prepared.live, prepared.terminal)).any()
     if not is_float(policy):
         return jnp.where(prepared.terminal, 0, jnp.clip(policy, 0, prepared.R.shape[1] - 1)), valid
     weights = jnp.where(prepared.live, finite(policy.astype(prepared.R.dtype)), 0)
@@ -73,9 +73,23 @@ def policy_mean(table: Float[Array, "S A"], policy: Policy) -> Float[Array, " S"
     return (policy * jnp.where(table == -jnp.inf, 0, table)).sum(1)
 
 
+def mean_size(table: Float[Array, "S A"], policy: Policy) -> Float[Array, " S"]:
+    """The mean absolute value of each row under the policy."""
+    return policy_mean(jnp.where(table == -jnp.inf, 0, jnp.abs(table)), policy)
+
+
+def restricted(prepared: Prepared, policy: Policy, ended: Array) -> Model:
+    """The one-action model of a policy, with normalised rows, and rows of zeros where it has `ended`."""
+    if is_float(policy):
+        return prepared.model._restricted(None, prepared.normalise(jnp.where(ended[:, None], 0, policy)))
+    mass = pick(prepared.mass, policy)
+    usable = ~ended & is_usable(mass)
+    return prepared.model._restricted(policy, usable / jnp.where(usable, mass, 1))
+
+
 @compiled()
 def _available(model: Model, checked: Any) -> tuple[Array, Array]:
-    prepared = prepare(model, checked, compact=False)
+    prepared = prepare(model, checked)
     return prepared.live, prepared.terminal
 
 

@@ -9,10 +9,10 @@ from jaxtyping import Bool, Float, Int
 
 from jaxdp.models.base import Model
 from jaxdp.models.evaluation import NOISE, without_noise
-from jaxdp.numerics.arrays import roundoff
+from jaxdp.numerics.arrays import irregular, roundoff
 from jaxdp.numerics.autodiff import finite, overwrite, transpose
-from jaxdp.numerics.krylov import irregular
 from jaxdp.numerics.sharding import compiled
+from jaxdp.plan import MATRIX_STATES
 
 _NONLINEAR, _NEGATIVE = 1, 2
 # Scaling by a power of two changes no digit of a linear map. It dwarfs or magnifies a constant that is added.
@@ -62,8 +62,8 @@ def _noise(sums: Array, sizes: Array) -> Array:
     return jnp.clip(8 * jnp.where(below <= NOISE, below, 0).max(), 0, NOISE)
 
 
-def jumps(model: Model, place: Array) -> Bool[Array, "S A"]:
-    """`Model._jumps`, in five products for each bit of the largest place.
+def moves_far(model: Model, place: Array) -> Bool[Array, "S A"]:
+    """`Model._moves_far`, in five products for each bit of the largest place.
 
     Places are coloured modulo 5, so that a move of 2 or 3 lands on a colour that no shorter one does. Halving the
     places again and again makes every longer move one of those.
@@ -81,12 +81,12 @@ def jumps(model: Model, place: Array) -> Bool[Array, "S A"]:
     return lax.while_loop(lambda state: (state[0] > 1).any(), test_colour, start)[2]
 
 
-def examine(model: Any, ones: Array, mass: Array, opaque: bool) -> tuple[Int[Array, "S A"], Array]:
+def examine(model: Any, ones: Array, mass: Array) -> tuple[Int[Array, "S A"], Array]:
     """Each row's fault or 0, and the largest total size of the terms in a row.
 
     Where that size equals the row's sum, no term is negative and no constant is added, so no probe is needed.
     """
-    live = model._reward != -jnp.inf
+    opaque, live = model._structure.opaque, model._reward != -jnp.inf
     live &= True if model.mask is None else model.mask
     live &= True if model.terminal is None else ~model.terminal[:, None]
     size = model._magnitudes()._expect(_SCALE * ones) / _SCALE
@@ -102,7 +102,7 @@ def examine(model: Any, ones: Array, mass: Array, opaque: bool) -> tuple[Int[Arr
 def _partitions(model: Model, excess: Array, opaque: bool) -> Bool[Array, "n S"]:
     """Sets of states that cover each state equally often, and may hold a row's negative weight without the rest."""
     S = model.n_states
-    if model._fits_matrix:
+    if S <= MATRIX_STATES:
         return jnp.eye(S, dtype=bool)
     like = jnp.zeros(S, model.dtype)
     # Every fifth state separates the points of a stencil or an interpolation. Scattered thirds are for the rest.
@@ -129,17 +129,16 @@ def _probe(model: Any, sets: Array, mass: Array, size: Array, opaque: bool) -> A
     return jnp.select([nonlinear, negative], [jnp.int8(_NONLINEAR), jnp.int8(_NEGATIVE)], jnp.int8(0))
 
 
-@compiled("opaque")
-def _faults(model: Model, *, opaque: bool) -> Array:
-    ones = lax.optimization_barrier(jnp.ones(model.n_states, model.dtype))
-    return examine(model, ones, model._expect(ones), opaque)[0]
+@compiled()
+def _faults(model: Any) -> Array:
+    return examine(model, model._ones(), model._expect(model._ones()))[0]
 
 
-def explain(model: Model, s: int, a: int, opaque: bool) -> str | None:
+def explain(model: Model, s: int, a: int) -> str | None:
     """The fault that `examine` finds in a row of a concrete model, if any."""
     reason = {
         _NONLINEAR: "is not linear in v. It must return the mean of v at the next state: leave rewards, the discount "
         "and any maximum to the solver",
         _NEGATIVE: "has a negative weight. Probabilities, such as interpolation weights, must lie in [0, 1]",
-    }.get(int(_faults(model, opaque=opaque)[s, a]))
+    }.get(int(_faults(model)[s, a]))
     return reason and f"expect(params, v)[{s}, {a}] (state {s}, action {a}) {reason}."

@@ -10,12 +10,13 @@ from jax.typing import ArrayLike
 
 from jaxdp.models import band, checks, inputs
 from jaxdp.models.base import Model, Outcomes
-from jaxdp.models.operator import follow_lazily
+from jaxdp.models.matrix_free import restricted_lazily
 from jaxdp.models.sparse import SparseMDP, sum_stored
 from jaxdp.models.tabular import Tabular, Term
 from jaxdp.numerics.arrays import eagerly_if_concrete, take
 from jaxdp.numerics.autodiff import finite
 from jaxdp.numerics.memory import require_indexable, require_memory
+from jaxdp.plan import Structure
 
 # Rows share a table if their lengths are within this factor, which bounds the padding.
 _GROWTH = 4
@@ -65,7 +66,7 @@ class RaggedMDP(Tabular):
         return self._tables[0].prob.dtype
 
     def _arguments(self) -> dict[str, Any]:
-        return {"tables": self._tables, "position": self._position, "R": self._reward}
+        return {"tables": self._tables, "position": self._position}
 
     def _details(self) -> list[str]:
         return [f"up to {self._n_outcomes:,} successors"]
@@ -82,14 +83,18 @@ class RaggedMDP(Tabular):
     def _n_outcomes(self) -> int:
         return self._tables[-1].prob.shape[-1]
 
+    @property
+    def _structure(self) -> Structure:
+        return Structure(self._terms)
+
     def _sum(self, term: Term) -> Any:
         sums = [sum_stored(term, table) for table in self._tables]
-        return jax.tree.map(lambda *parts: take(jnp.concatenate(parts), self._position), *sums)
+        return jnp.take(jnp.concatenate(sums, axis=-1), self._position, axis=-1, mode="clip")
 
     def _at_origin(self, v: Array, outcomes: Outcomes) -> Array:
         return take(v, outcomes.state)
 
-    def _row(self, state: Array, action: Array) -> Outcomes:
+    def _outcomes(self, state: Array, action: Array) -> Outcomes:
         position, rows = self._position[state, action], []
         for table in self._tables:
             row = jax.tree.map(lambda x, at=position: take(x, at), table)
@@ -97,8 +102,8 @@ class RaggedMDP(Tabular):
             position -= len(table.prob)
         return jax.tree.map(lambda *parts: jnp.concatenate(parts), *rows)._replace(state=state)
 
-    def _follow(self, actions: Array | None, weights: Array) -> Model:
-        return follow_lazily(self, actions, weights)
+    def _restricted(self, actions: Array | None, weights: Array) -> Model:
+        return restricted_lazily(self, actions, weights)
 
     def _cleaned(self) -> Self:
         return self._with(_tables=tuple(table._replace(prob=finite(table.prob)) for table in self._tables))
@@ -162,6 +167,6 @@ def from_entries(
     position = np.argsort(np.concatenate(groups)).astype(np.int32).reshape(S, A)
     with eagerly_if_concrete():
         tables, places = jax.tree.map(jnp.asarray, (tuple(map(table, groups)), position))
-        found = band.around_hubs(pair // A, next_state.clip(0, S - 1), S)
+        found = band.bordered(pair // A, next_state.clip(0, S - 1), S)
     model = RaggedMDP(tables, places, None if reward.ndim == 1 else reward, **keywords)
     return model._with(_band=found, _checked=model._checked)

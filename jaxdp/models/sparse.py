@@ -1,7 +1,6 @@
 """The model that stores a list of successors for each state and action."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -12,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from jaxdp.models import band, checks, inputs
-from jaxdp.models.base import Model, Outcomes
+from jaxdp.models.base import Map, Model, Outcomes
 from jaxdp.models.prepared import prepare
 from jaxdp.models.tabular import (
     BLOCK_ENTRIES,
@@ -25,7 +24,8 @@ from jaxdp.models.tabular import (
     sum_outcomes,
 )
 from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, pick
-from jaxdp.numerics.autodiff import finite
+from jaxdp.numerics.autodiff import finite, scattered
+from jaxdp.plan import SCATTERED_ENTRIES, Structure, widest_band
 
 
 class SparseMDP(Tabular):
@@ -114,12 +114,7 @@ class SparseMDP(Tabular):
         return successors.reshape(S, -1)
 
     def _arguments(self) -> dict[str, Any]:
-        return {
-            "next_state": self.next_state,
-            "prob": self.prob,
-            "R": self._reward,
-            "bandwidth": self._bandwidth,
-        }
+        return super()._arguments() | {"bandwidth": self._bandwidth}
 
     def _details(self) -> list[str]:
         return [f"{self._n_outcomes:,} successors"]
@@ -141,8 +136,8 @@ class SparseMDP(Tabular):
         return sum_stored(term, Outcomes(state, self.next_state, self.prob, self._paid()))
 
     @property
-    def _product_terms(self) -> int:
-        return self._n_outcomes if self._in_one_block else self._terms
+    def _structure(self) -> Structure:
+        return Structure(self._n_outcomes if self._in_one_block else self._terms, restricts="actions")
 
     @property
     def _in_one_block(self) -> bool:
@@ -151,19 +146,22 @@ class SparseMDP(Tabular):
     def _expect(self, v: Array) -> Array:
         return (self.prob * at_successors(v, self.next_state)).sum(-1) if self._in_one_block else super()._expect(v)
 
-    def _as_chain(self) -> Callable[[Array], Array]:
-        if not suits_one_by_one(self.n_states, self._n_outcomes):
-            return super()._as_chain()
+    def _transition(self, transposed: bool) -> Map:
+        if transposed and self.prob.size <= SCATTERED_ENTRIES:
+            next_state, prob = self.next_state[:, 0], self.prob[:, 0]
+            return lambda y: scattered(prob * y[:, None], next_state, len(y))
+        if transposed or not suits_one_by_one(self.n_states, self._n_outcomes):
+            return super()._transition(transposed)
         next_state, prob = self.next_state[:, 0].T, self.prob[:, 0].T
         return functools.partial(expect_one_by_one, lambda k: (next_state[k], prob[k]), self._n_outcomes)
 
     def _paid(self) -> Array | None:
         return self._reward if self._reward_by_outcome else None
 
-    def _row(self, state: Array, action: Array) -> Outcomes:
+    def _outcomes(self, state: Array, action: Array) -> Outcomes:
         return Outcomes(state, *jax.tree.map(lambda x: x[state, action], (self.next_state, self.prob, self._paid())))
 
-    def _follow(self, actions: Array | None, weights: Array) -> "SparseMDP":
+    def _restricted(self, actions: Array | None, weights: Array) -> "SparseMDP":
         next_state, prob = self.next_state, self.prob
         if actions is not None:
             next_state, prob = pick(next_state, actions), pick(prob, actions)
@@ -171,13 +169,7 @@ class SparseMDP(Tabular):
         prob = weights[..., None] * finite(prob)
         return SparseMDP._unchecked(next_state=next_state.reshape(shape), prob=prob.reshape(shape))
 
-    def _follow_pays(self, deterministic: bool) -> bool:
-        return deterministic
-
-    def _cleaned(self) -> Self:
-        return self._with(prob=finite(self.prob))
-
-    def _roughly(self) -> Self:
+    def _approximate(self) -> Self:
         return self._with(prob=self.prob.astype(jnp.float32))
 
     def _matrix(self) -> Array:
@@ -201,7 +193,7 @@ def set_band(model: Model, bandwidth: int | None, table: SparseMDP | None) -> No
     if bandwidth is not None:
         bandwidth = inputs.count("bandwidth", bandwidth, least=0)
     vars(model)["_bandwidth"] = bandwidth
-    if "_band" in vars(model) or (bandwidth is None and not band.widest(model.n_states)):
+    if "_band" in vars(model) or (bandwidth is None and not widest_band(model.n_states)):
         return
     successors = None if table is None else table._successors()
     if bandwidth is not None:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxdp.models.base import Differences, Model, Outcomes, Survey
-from jaxdp.numerics.arrays import is_nonzero, least_payment, roundoff, take, two_sum
+from jaxdp.models.base import Differences, Model, Outcomes, RowSums
+from jaxdp.numerics.arrays import is_nonzero, least_payment, roundoff, row_totals, take, two_sum
 from jaxdp.numerics.autodiff import finite, gathered, overwrite
 
 Term = Callable[[Outcomes], Any]
@@ -35,18 +35,20 @@ def block_width(n_rows: int, n_outcomes: int) -> int:
 
 
 def sum_outcomes(term: Term, columns: Columns, n_rows: int, n_outcomes: int, written_out: bool) -> Any:
-    """Sums `term(outcomes)`, a pytree of arrays that vanish with `prob`, over the last axis.
+    """Sums `term(outcomes)`, an array that vanishes with `prob`, over the last axis. The sums of a tuple are stacked.
 
     `columns(first, width)` gives that range of every row's outcomes. Blocks run over outcomes, never over
     states, so that a model sharded over its states stays so.
     """
 
-    def part(outcomes: Outcomes) -> Any:
-        return jax.tree.map(lambda x: x.sum(-1, dtype=x.dtype), term(outcomes))
+    def part(outcomes: Outcomes) -> Array:
+        terms = term(outcomes)
+        return jnp.stack(row_totals(*jnp.broadcast_arrays(*terms))) if isinstance(terms, tuple) else terms.sum(-1)
 
     if written_out and n_outcomes <= WRITTEN_OUT:
-        parts = [part(columns(k, 1)) for k in range(n_outcomes)]
-        return jax.tree.map(lambda *xs: sum(xs[1:], xs[0]), *parts)
+        if isinstance(first := term(columns(0, 1)), tuple):
+            return part(columns(0, n_outcomes))
+        return sum((part(columns(k, 1)) for k in range(1, n_outcomes)), first[..., 0])
     width = block_width(n_rows, n_outcomes)
     if width == n_outcomes:
         return part(columns(0, width))
@@ -59,14 +61,14 @@ def sum_outcomes(term: Term, columns: Columns, n_rows: int, n_outcomes: int, wri
         fresh = lax.expand_dims(start + jnp.arange(width) >= first, range(outcomes.prob.ndim - 1))
         return part(outcomes._replace(prob=jnp.where(fresh, outcomes.prob, 0)))
 
-    def add(sums: tuple[Any, Any], first: Array) -> tuple[tuple[Any, Any], None]:
+    def add(sums: tuple[Array, Array], first: Array) -> tuple[tuple[Array, Array], None]:
         (total, lost), new = sums, block(first)
-        lost = jax.tree.map(lambda e, a, b: e + _lost(a, b), lost, total, new)
-        return (jax.tree.map(jnp.add, total, new), lost), None
+        return (total + new, lost + _lost(total, new)), None
 
     firsts = jnp.arange(0, n_outcomes, width, dtype=jnp.int32)
-    zero = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(block, firsts[0]))
-    return jax.tree.map(jnp.add, *lax.scan(add, (zero, zero), firsts)[0])
+    like = jax.eval_shape(block, firsts[0])
+    zero = jnp.zeros(like.shape, like.dtype)
+    return jnp.add(*lax.scan(add, (zero, zero), firsts)[0])
 
 
 def suits_one_by_one(n_rows: int, n_outcomes: int) -> bool:
@@ -108,6 +110,7 @@ class Tabular(Model):
 
     @property
     def _terms(self) -> int:
+        """How many roundings can add up in `_sum`."""
         return max(WRITTEN_OUT, block_width(1, self._n_outcomes)) + 2
 
     def _expect(self, v: Array) -> Array:
@@ -124,7 +127,7 @@ class Tabular(Model):
 
         return self._sum(checked)
 
-    def _jumps(self, place: Array) -> Array:
+    def _moves_far(self, place: Array) -> Array:
         def far(o: Outcomes) -> Array:
             here, there = self._at_origin(place, o), take(place, o.next_state)
             return (is_nonzero(o.prob) & (jnp.minimum(here, there) >= 0) & (jnp.abs(there - here) > 1)).astype(
@@ -133,9 +136,9 @@ class Tabular(Model):
 
         return self._sum(far) > 0
 
-    def _survey(self) -> Survey:
+    def _row_sums(self) -> RowSums:
         if not self._reward_by_outcome:
-            return Survey(self._mass(), self._reward, None)
+            return RowSums(self._mass(), self._reward, None)
 
         least = least_payment(self.dtype)
 
@@ -155,8 +158,8 @@ class Tabular(Model):
         # A fair bet pays exactly 0, or at a discount of 1 its rounding would be earned for ever.
         fair = (jnp.abs(mean) <= 4 * u * size) & (size > 0)
         mean = overwrite(mean, fair | (special != 0), special)
-        error = u * ((jnp.minimum(count, self._terms) + 6) * size + self._terms * jnp.abs(finite(mean)))
-        return Survey(mass, mean, lax.stop_gradient(error + count * least))
+        error = u * ((jnp.minimum(count, self._terms) + 6) * size + (self._terms + 2) * jnp.abs(finite(mean)))
+        return RowSums(mass, mean, lax.stop_gradient(error + count * least))
 
     def _net_inflow(self, y: Float[Array, " S"]) -> Float[Array, " S"]:
         """What flows into each state of a one-action model, less what flows out, when the states hold `y`.
@@ -184,7 +187,6 @@ class Tabular(Model):
             size = jnp.abs(coarse) + jnp.abs(fine)
             return o.prob, o.prob * (coarse + fine), o.prob * size, (o.prob != 0).astype(o.prob.dtype)
 
-        mass, drift, spread, count = self._sum(terms)
-        count = jnp.minimum(count, self._terms)
-        error = roundoff(self.dtype) * ((count + 3) * spread + count * jnp.abs(drift))
-        return Differences(drift / mass, spread, error)
+        mass, change, size, count = self._sum(terms)
+        error = roundoff(self.dtype) * (jnp.minimum(count, self._terms) + 3) * (size + jnp.abs(change))
+        return Differences(change / mass, size, error)

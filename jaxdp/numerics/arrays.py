@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
@@ -14,6 +15,8 @@ from jaxdp.numerics.modes import plain_modes
 
 # A float32 sum of more terms than this could lose 1e-4 of its size.
 LONG_SUM = 1024
+# From this size on, XLA hands a plain reduction to a library kernel, whose `min` and `max` skip NaN.
+_LIBRARY_SIZE = 4096
 
 
 def is_traced(*trees: Any) -> bool:
@@ -96,32 +99,72 @@ def pick(table: Array, column: Array) -> Array:
     return take(table.reshape(S * A, *table.shape[2:]), jnp.arange(S, dtype=jnp.int32) * A + column.clip(0, A - 1))
 
 
+def with_column(table: Array, last: Array | float) -> Array:
+    """The table with one more column. Unlike a concatenation, this fuses with what is around it."""
+    wider = lax.pad(table, np.zeros((), table.dtype), [(0, 0, 0), (0, 1, 0)])
+    is_last = lax.broadcasted_iota(jnp.int32, wider.shape, 1) == table.shape[1]
+    return jnp.where(is_last, jnp.asarray(last, table.dtype).reshape(-1, 1), wider)
+
+
 def first_largest(x: Array, axis: int = 0) -> Array:
     """`argmax` as int32. An int64 one, traced in a 64-bit part of a 32-bit program, cannot be compiled."""
     return lax.argmax(x, axis, jnp.int32)
 
 
+# On a CPU, XLA takes 5 ms to compile a kernel, and each kernel has one result unless it is a joint reduction.
+
+
+def _greater(a: tuple, b: tuple) -> tuple:
+    return tuple(lax.bitwise_or(x, y) if x.dtype == bool else lax.max(x, y) for x, y in zip(a, b, strict=True))
+
+
+def _joint_max(arrays: tuple[Array, ...]) -> tuple[Array, ...]:
+    starts = tuple(np.array(-np.inf if is_float(x) else False, x.dtype) for x in arrays)
+    return lax.reduce(arrays, starts, _greater, range(arrays[0].ndim))
+
+
+def _added(a: tuple, b: tuple) -> tuple:
+    return tuple(map(lax.add, a, b))
+
+
+def maxima(*arrays: Array) -> tuple[Array, ...]:
+    """The greatest entry of each float or boolean array, or NaN if it holds one. They must have one shape."""
+    if arrays[0].size < _LIBRARY_SIZE:
+        return _joint_max(arrays)
+    # The compiler drops the results that are not read. Whichever are, the flag keeps the reduction from the library.
+    *greatest, spoilt = _joint_max((*arrays, functools.reduce(lax.bitwise_or, map(jnp.isnan, arrays))))
+    return tuple(jnp.where(spoilt, jnp.nan, x) if is_float(x) else x for x in greatest)
+
+
+@jax.custom_jvp
+def row_totals(*tables: Array) -> tuple[Array, ...]:
+    """The sums over the last axis of arrays of one shape, which are added up one term after another."""
+    return lax.reduce(tables, tuple(np.zeros((), x.dtype) for x in tables), _added, (tables[0].ndim - 1,))
+
+
+row_totals.defjvp(lambda tables, tangents: (row_totals(*tables), tuple(t.sum(-1) for t in tangents)))
+
+
 def extremes(x: Array) -> tuple[Array, Array]:
-    """The least and the greatest entry of a vector, or NaN if it holds one."""
-    if x.size >= 4096:
-        # On a CPU, XLA's kernels for a long `min` or `max` skip NaN. Its sum does not.
-        spoilt = jnp.isnan(x.sum())
-        return jnp.where(spoilt, jnp.nan, x.min()), jnp.where(spoilt, jnp.nan, x.max())
-    # One joint reduction compiles to one kernel, where XLA would make up to five of two short plain ones.
-    start = jnp.array(jnp.inf, x.dtype)
-    return lax.reduce((x, x), (start, -start), lambda a, b: (lax.min(a[0], b[0]), lax.max(a[1], b[1])), (0,))
+    """The least and the greatest entry, or NaN if there is one."""
+    low, high = maxima(-x, x)
+    return -low, high
 
 
 def largest(x: Array) -> Array:
     """The maximum norm."""
-    low, high = extremes(x.ravel())
-    return jnp.maximum(high, -low)
+    return jnp.maximum(*maxima(-x, x))
 
 
-def typical(x: Array) -> Array:
-    """The geometric mean of the sizes, which a few huge or vanishing entries hardly move."""
-    size = jnp.abs(x)
-    return jnp.exp(jnp.log(size + roundoff(x.dtype) ** 2 * size.sum()).mean())
+def typical(x: Array, size: Array) -> Array:
+    """The geometric mean of |x|, which a few huge or vanishing entries hardly move. `size` is the largest."""
+    return jnp.exp(jnp.log(jnp.abs(x) + roundoff(x.dtype) ** 2 * size).mean())
+
+
+def irregular(like: Array) -> Array:
+    """A fixed vector in [-1, 1] that has nothing to do with any model's structure: a hash of the index."""
+    index = jnp.arange(1, len(like) + 1, dtype=jnp.uint32) * jnp.uint32(2654435761)
+    return ((index ^ (index >> 15)) * jnp.uint32(2246822519)).astype(like.dtype) / 2.0**31 - 1
 
 
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:

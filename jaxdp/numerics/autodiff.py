@@ -155,6 +155,16 @@ def gathered(gather: Callable[[Array, Array], Array], v: Array, index: Array) ->
     return run(v, index)
 
 
+def scattered(flows: Array, index: Array, length: int) -> Array:
+    """The sum of the flows with each index, added up in float64 for the same reason. Indices are clamped."""
+    each = lax.ScatterDimensionNumbers(
+        update_window_dims=(), inserted_window_dims=(0,), scatter_dims_to_operand_dims=(0,)
+    )
+    with jax.enable_x64(True):
+        total = lax.scatter_add(jnp.zeros(length, jnp.float64), index[..., None], widened(flows), each, mode="clip")
+        return lax.convert_element_type(total, flows.dtype)
+
+
 def transpose(linear: Callable[[Array], Array], like: Array) -> Callable[[Array], Array]:
     """The transpose of a linear map on arrays like `like`. Unlike `linear_transpose`, it allows loops."""
     pullback = jax.vjp(linear, jnp.zeros_like(like))[1]

@@ -13,14 +13,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxdp.numerics.arrays import is_spread, take
+from jaxdp.numerics.arrays import is_spread, select, take
 from jaxdp.numerics.modes import plain_modes
+from jaxdp.plan import ACCELERATOR_CHUNK_BYTES, CPU_ALONE_BYTES, CPU_CHUNK_BYTES, UNCHUNKED
 
 State = TypeVar("State")
-
-# A CPU is fastest while a chunk of a batch stays in cache; an accelerator needs enough work to fill it.
-_CPU_CHUNK_BYTES = 2**23
-_ACCELERATOR_CHUNK_BYTES = 2**30
 
 
 def _axes(batched: Any) -> Any:
@@ -35,34 +32,38 @@ def _members(args: Any, batched: Any, index: Array) -> Any:
     return jax.tree.map(lambda x, flag: take(x, index) if flag else x, args, batched)
 
 
-def _in_chunks(run: Callable[..., State], n: Any, member_bytes: int, *args: Any) -> State:
-    """`run(size, *args)`, with chunks of a size that suits the platform that the program is compiled for."""
+def _in_chunks(run: Callable[..., State], n: Any, member_bytes: int, *args: Any, alone: bool = False) -> State:
+    """`run(size, *args)`, with chunks of a size that suits the platform that the program is compiled for.
+
+    With `alone`, a CPU takes one member at a time.
+    """
     if jax.export.is_symbolic_dim(n):  # An exported batch of unknown size.
         return run(n, *args)
 
     def size(chunk_bytes: int) -> int:
-        n_chunks = -(-n // max(1, chunk_bytes // member_bytes))
+        n_chunks = 1 if n * member_bytes <= UNCHUNKED * chunk_bytes else -(-n // max(1, chunk_bytes // member_bytes))
         return -(-n // n_chunks)
 
-    on_cpu, elsewhere = size(_CPU_CHUNK_BYTES), size(_ACCELERATOR_CHUNK_BYTES)
+    on_cpu, elsewhere = 1 if alone else size(CPU_CHUNK_BYTES), size(ACCELERATOR_CHUNK_BYTES)
     if on_cpu == elsewhere:
         return run(on_cpu, *args)
     return lax.platform_dependent(*args, cpu=partial(run, on_cpu), default=partial(run, elsewhere))
 
 
 def where_needed(
-    update: Callable[[State, Any], State],
+    update: Callable[[Array, State, Any], State],
     needed: Array,
     state: State,
     args: Any,
     member_bytes: Callable[[Any], int],
 ) -> State:
-    """`update(state, args)` if `needed`, else `state`.
+    """`update(needed, state, args)` if `needed`, else `state`.
 
-    In a batch, only the members that need it are updated, a few at a time.
+    In a large batch, only the members that need it are updated, a few at a time.
 
     Args:
-        update: The expensive step. It must not close over traced values.
+        update: The expensive step. Its loops should end at once for a member that does not need it. It should be
+            jitted, so that it is traced once, and must not close over traced values.
         needed: A boolean scalar.
         state: What is updated.
         args: What else the step reads.
@@ -71,7 +72,7 @@ def where_needed(
 
     @custom_vmap
     def run(needed: Array, state: State, args: Any) -> State:
-        return lax.cond(needed, update, lambda state, _: state, state, args)
+        return lax.cond(needed, update, lambda _, state, __: state, needed, state, args)
 
     @run.def_vmap
     @plain_modes()
@@ -84,29 +85,36 @@ def where_needed(
         if n == 0:
             return state, _all_batched(state)
         each = member_bytes(batched[2])
-        in_chunks = partial(_in_chunks, partial(_update_in_chunks, update, batched[2]), n, each)
+
+        def in_chunks(_: Array, state: State, inputs: Any) -> State:
+            return _in_chunks(
+                partial(_update_in_chunks, update, batched[2], n), n, each, state, *inputs, alone=each > CPU_ALONE_BYTES
+            )
+
         # Going through `where_needed` again keeps the memory bounded under a second `vmap`.
-        whole = _ACCELERATOR_CHUNK_BYTES if jax.export.is_symbolic_dim(n) else n * each
+        whole = ACCELERATOR_CHUNK_BYTES if jax.export.is_symbolic_dim(n) else n * each
         state = where_needed(in_chunks, needed.any(), state, (needed, args), lambda _: whole)
         return state, _all_batched(state)
 
-    return run(*jax.tree.map(jnp.asarray, (needed, state, args)))
+    # The rule above runs with a mesh that is empty and not unset, which JAX would take for another context to trace in.
+    with jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh()):
+        return run(*jax.tree.map(jnp.asarray, (needed, state, args)))
 
 
-def _update_in_chunks(update: Callable, batched: Any, size: int, state: State, inputs: Any) -> State:
-    needed, args = inputs
-    queue = jnp.argsort(~needed)
+def _update_in_chunks(
+    update: Callable, batched: Any, n: int, size: int, state: State, needed: Array, args: Any
+) -> State:
+    together = jax.vmap(update, (0, 0, _axes(batched)))
+    if size == n:
+        return jax.vmap(select)(needed, together(needed, state, args), state)
     count = needed.sum()
-    update = jax.jit(update)  # Traced once, whatever the sizes of chunk.
-    step = update if size == 1 else jax.vmap(update, (0, _axes(batched)))
+    queue = jnp.zeros(n, jnp.int32).at[jnp.where(needed, jnp.cumsum(needed) - 1, n)].set(jnp.arange(n, dtype=jnp.int32))
 
     def next_chunk(chunk: Array, state: State) -> State:
         # The last chunk is filled with copies of its last member, which all write the same result.
         members = queue[chunk if size == 1 else jnp.minimum(chunk * size + jnp.arange(size), count - 1)]
-        new = step(
-            jax.tree.map(lambda x: x[members], state),
-            _members(args, batched, members),
-        )
+        own = jax.tree.map(lambda x: take(x, members), (needed, state))
+        new = (update if size == 1 else together)(*own, _members(args, batched, members))
         return jax.tree.map(lambda x, y: x.at[members].set(y), state, new)
 
     return lax.fori_loop(0, (count + size - 1) // size, next_chunk, state)

@@ -1,1 +1,1 @@
-"""The solvers. Each criterion is a thin file over one engine: sweeps, then Newton steps, then derivatives."""
+"""The path from a call to a `Solution`, which every criterion and method shares."""

@@ -52,12 +52,17 @@ def without_padding(solution: Solution) -> Solution:
 class Log:
     iterations: Array
     history: History | None
+    kept: Array
+    """False during the runs that only check a solution."""
     progress: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def empty(cls, length: int, like: Array, progress: bool) -> "Log":
         blank = History(jnp.full((length, len(like)), jnp.nan, like.dtype), jnp.full(length, jnp.nan, like.dtype))
-        return cls(jnp.int32(0), blank if length else None, progress)
+        return cls(jnp.int32(0), blank if length else None, jnp.array(True), progress)
+
+    def muted(self) -> "Log":
+        return dataclasses.replace(self, kept=jnp.array(False))
 
     def record(
         self,
@@ -69,6 +74,7 @@ class Log:
         last: Array | bool = False,
     ) -> "Log":
         """Notes a new iteration, or else revises the latest. Does nothing unless `keep`."""
+        keep &= self.kept
         iterations = self.iterations + (new & keep)
         history = self.history
         if history:
@@ -78,4 +84,4 @@ class Log:
             )
         if self.progress:
             jax.debug.callback(_show, iterations, bound, keep, last)
-        return Log(iterations, history, self.progress)
+        return Log(iterations, history, self.kept, self.progress)

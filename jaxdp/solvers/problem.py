@@ -1,109 +1,181 @@
-"""The equation that the engine solves, the limits that it works to, and its running answer."""
+"""The Bellman equation that methods solve, the limits that they work to, and their running answer."""
 
 import dataclasses
-import enum
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
-from jaxdp.models.chain import Chain
-from jaxdp.models.policy import Policy, policy_mean
+from jaxdp import bounds, plan
+from jaxdp.backups.base import Backup
+from jaxdp.bounds import Advantages, Values
+from jaxdp.linear.chain import Chain
+from jaxdp.models.base import Differences
+from jaxdp.models.discount import Discount
+from jaxdp.models.policy import Policy
 from jaxdp.models.prepared import Prepared
-from jaxdp.numerics.arrays import largest
+from jaxdp.numerics.arrays import extremes, roundoff
 from jaxdp.solvers.log import Log
-from jaxdp.solvers.rules import Rule
-
-
-class Criterion(enum.Enum):
-    DISCOUNTED = enum.auto()
-    """The discount is known to be below 1."""
-    TOTAL = enum.auto()
-    """It may be 1."""
-    AVERAGE = enum.auto()
-
-
-class Method(enum.Enum):
-    AUTO = enum.auto()
-    BACKUPS = enum.auto()
-    """Whole backups only."""
-    SWEEPS = enum.auto()
-    """A fixed number of policy sweeps between them."""
-    NEWTON = enum.auto()
 
 
 class Limits(NamedTuple):
     tol: Array | None
     max_iter: Array
-    sweeps: Array | None
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    """Find `centred` and `gain` with rule.value(R + gamma * P centred) = centred + gain.
-
-    The value is centred + gain / (1 - gamma). Keeping the two apart keeps the digits that a large common
-    offset would swamp. Where episodes end there is no such offset, and the gain is 0.
-    """
-
-    prepared: Prepared
-    rule: Rule
-    gamma: Array
-    leak: Array
-    criterion: Criterion = dataclasses.field(metadata={"static": True})
-
-    @property
-    def average(self) -> bool:
-        return self.criterion is Criterion.AVERAGE
-
-    @property
-    def episodic(self) -> Array:
-        """Whether this is total reward at a discount of 1."""
-        return self.leak == 0 if self.criterion is Criterion.TOTAL else jnp.array(False)
-
-    @property
-    def closed(self) -> Array:
-        """Whether there is a gain."""
-        if self.prepared.model.terminal is None:
-            return ~self.episodic
-        return ~self.episodic & ~self.prepared.terminal.any()
-
-    @property
-    def horizon(self) -> Array:
-        """What turns an error in each step into one in the answer. Infinite for episodic problems."""
-        return jnp.ones_like(self.leak) if self.average else 1 / self.leak
-
-    def chain(self, policy: Policy, ended: Array) -> Chain:
-        return Chain(self.prepared, policy, ended, self.gamma, self.leak, self.closed)
-
-    def answer(self, centred: Array, gain: Array) -> Float[Array, " S"]:
-        """What the bound is about: the value, or the average reward."""
-        if self.average:
-            return jnp.broadcast_to(gain, centred.shape)
-        return jnp.where(self.prepared.terminal, 0, centred + gain / jnp.where(self.leak > 0, self.leak, 1))
-
-    def reward_scale(self, policy: Policy) -> Array:
-        """The largest reward that the policy collects."""
-        R = self.prepared.R
-        return largest(policy_mean(jnp.where(R == -jnp.inf, 0, jnp.abs(R)), policy))
-
-    def acceptable(self, answer: Array, policy: Policy) -> Array:
-        """The largest bound that counts as success when no tolerance is given."""
-        cancelling = 1e-5 * self.reward_scale(policy)
-        if self.prepared.reward_error is not None:  # Rewards can also cancel within one action.
-            cancelling += 4 * policy_mean(self.prepared.reward_error, policy).max()
-        return jnp.maximum(1e-3 * largest(answer), jnp.where(self.episodic, 1, self.horizon) * cancelling)
+    sweeps: Array | None = None
+    """How many backups evaluate each policy, if the user said."""
 
 
 class Estimate(NamedTuple):
-    centred: Float[Array, " S"]
+    """What one stage of a solve hands to the next."""
+
+    values: Float[Array, " S"]
     gain: Array
     advantage: Float[Array, "S A"]
     policy: Policy
     bound: Array
     log: Log
     cut_short: Array
+    """Whether `max_iter` ran out."""
     unbounded: Array
+
+
+class Doubt(NamedTuple):
+    """How far the advantages of a policy's computed values can be believed."""
+
+    unrefined: Array
+    """What the next refinement may change them by. Infinite before the first evaluation."""
+    residual: Array
+    """The largest residual, with its noise."""
+    floor: Array
+    """A gain that counts as nothing."""
+    after_backups: Array
+    """Whether the policy is the greedy one of plain backups, whose rounding chose among tied actions."""
+
+
+class Choice(NamedTuple):
+    """The result of policy improvement."""
+
+    policy: Policy
+    gain: Float[Array, " S"]
+    refused: Bool[Array, " S"]
+    """The states whose best action was refused, since the episode would then never end."""
+    unbounded: Array
+
+
+@dataclass_transform(frozen_default=True)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Problem:
+    """Find relative values v and a gain with T v = v + gain. The value is then v + gain / (1 - gamma).
+
+    Keeping the two apart keeps the digits that a large common offset would swamp. Where episodes end there is no such
+    offset, and the gain is 0. Each criterion is a subclass, which is a frozen dataclass and a pytree of its fields.
+    """
+
+    prepared: Prepared
+    backup: Backup
+    discount: Discount
+    ended: Bool[Array, " S"]
+    """The states whose value is fixed at 0."""
+
+    damping: ClassVar[float] = 1.0
+    """The share of each sweep that is taken."""
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+    def changed(self, **fields: Any) -> Self:
+        return dataclasses.replace(self, **fields)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.prepared.R.dtype
+
+    @property
+    def episodic(self) -> Array:
+        """Whether this is total reward at a discount of 1."""
+        return jnp.array(False)
+
+    @property
+    def relative(self) -> Array:
+        """Whether there is a gain."""
+        return ~self.episodic & ~self.prepared.has_terminal
+
+    @property
+    def horizon(self) -> Array:
+        """What turns an error in each step into one in the answer."""
+        return self.discount.horizon
+
+    def finish(self, limits: Limits, start: Estimate, active: Array) -> Estimate:
+        """Takes an estimate to the solution by policy iteration, and bounds its error. Loops run only if `active`."""
+        raise NotImplementedError
+
+    def for_search(self) -> Self:
+        """The problem that the loops see. Derivatives are taken of the original."""
+        return self
+
+    # What is reported.
+
+    def offset(self, gain: Array) -> Array:
+        return gain / jnp.where(self.episodic, 1, self.discount.complement)
+
+    def answer(self, values: Array, gain: Array) -> Float[Array, " S"]:
+        """What the bound is about."""
+        return jnp.where(self.prepared.terminal, 0, values + self.offset(gain))
+
+    def answer_rounding(self, largest_value: Array, gain: Array) -> Array:
+        return bounds.value_rounding(largest_value, self.offset(gain))
+
+    def reported(self, values: Array, gain: Array) -> tuple[Array, Array | None]:
+        """The `value` and the `gain` of a `Solution`."""
+        return self.answer(values, gain), None
+
+    def whole(self, values: Array, gain: Array) -> tuple[Array, Array]:
+        """The same values with no gain, unless the problem is `relative`."""
+        return jnp.where(self.relative, values, self.answer(values, gain)), jnp.where(self.relative, gain, 0)
+
+    # The operators.
+
+    def centred(self, v: Array) -> Array:
+        low, high = extremes(v)
+        return v - jnp.where(self.relative, low / 2 + high / 2, 0)
+
+    def action_values(self, v: Array) -> Float[Array, "S A"]:
+        return self.backup.action_values(self.prepared, self.discount, v)
+
+    def differences(self, values: Values) -> Differences:
+        return self.backup.differences(self.prepared, self.discount, values.high, values.low)
+
+    def advantages(self, R: Array, reward_error: Array | None, values: Values) -> Advantages:
+        """The advantages of the values, for rewards that need not be the model's."""
+        return bounds.advantages(R, reward_error, self.discount, values, self.differences(values))
+
+    def improve(self, found: Advantages, policy: Policy, doubt: Doubt) -> Choice:
+        policy, gain = self.backup.improve(found.advantage, found.noise, policy, doubt.unrefined)
+        return Choice(policy, gain, jnp.zeros_like(self.ended), jnp.array(False))
+
+    def rebased(self, values: Values) -> Values:
+        """The same values with the one nearest 0 as their offset, so that the offset swamps none of them."""
+        complement, (low, high) = self.discount.complement, extremes(values.high)
+        gain = jnp.clip(0, values.gain + complement * low, values.gain + complement * high)
+        gain = jnp.where(self.relative, gain, values.gain)
+        return values.plus(self.offset(values.gain - gain))._replace(gain=gain)
+
+    # A policy's chain.
+
+    def chain(self, policy: Policy, v: Array) -> Chain:
+        """The derivative of the backup at v, where it takes this policy."""
+        linearised = self.backup.linearised(self.prepared, self.discount, v)
+        return Chain(linearised, policy, self.ended, self.discount, self.relative)
+
+    def regular_chain(self, policy: Policy, v: Array) -> Chain:
+        """With a slight extra discount, so that any policy's system can be solved. That slows refinement a little."""
+        return self.chain(policy, v).changed(
+            discount=self.discount.at_most(plan.least_complement(roundoff(self.dtype)))
+        )
+
+    def derivative_chain(self, policy: Policy, v: Array, active: Array) -> Chain:
+        """The chain of the solution's policy, whose system gives derivatives."""
+        return self.chain(policy, v)

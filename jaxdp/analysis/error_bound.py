@@ -1,0 +1,62 @@
+"""A bound on the error of values from anywhere."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxdp import bounds
+from jaxdp.backups.base import Backup
+from jaxdp.backups.expectation import Expectation
+from jaxdp.backups.maximum import Maximum
+from jaxdp.criteria.discounted import Discounted, solve_with
+from jaxdp.models import checks, inputs
+from jaxdp.models.base import Model
+from jaxdp.models.discount import Discount
+from jaxdp.models.policy import checked_policy
+from jaxdp.models.prepared import plan_for, prepare
+from jaxdp.numerics.arrays import is_traced, largest
+from jaxdp.numerics.memory import MAX_INDEX
+from jaxdp.numerics.sharding import compiled
+from jaxdp.solvers.call import Options
+
+
+def error_bound(mdp: Model, v: ArrayLike, gamma: ArrayLike, *, policy: ArrayLike | None = None) -> Array:
+    """A bound on max|v - exact|, rounding included, where exact is the optimal or the policy's value.
+
+    Below a discount of 1 it is the largest Bellman residual over 1 - gamma, and costs a few backups. At 1 a
+    residual proves nothing, so it costs a solve, and is infinite if the value is. It has no derivative.
+
+    Example:
+        >>> jaxdp.error_bound(jaxdp.problems.forest(), jnp.zeros(3), 0.5).round()
+        Array(8., dtype=float32)
+    """
+    checks.require_model(mdp)
+    backup = Maximum() if policy is None else Expectation(checked_policy(mdp, policy))
+    v, discount = inputs.values("v", v, mdp.n_states), Discount.of(gamma)
+    bound = _bound(mdp, mdp._checked, backup, v, discount, may_be_one=discount.least_complement == 0)
+    if not is_traced(bound) and jnp.isnan(bound):
+        checks.check(mdp)
+        raise ValueError("v must be finite, but holds NaN or infinity.")
+    return bound
+
+
+@compiled("may_be_one")
+def _bound(model: Model, checked: Any, backup: Backup, v: Array, discount: Discount, *, may_be_one: bool) -> Array:
+    model, backup, v, discount = lax.stop_gradient((model, backup, v, discount))
+    prepared = prepare(model, checked, plan_for(model))
+    discount, valid = discount.cast(prepared.R.dtype)
+    fitted, allowed = backup.bind(prepared)
+    given, v = v, v.astype(prepared.R.dtype)
+    inner, episodic = jnp.where(prepared.terminal, 0, v), discount.complement == 0
+    problem = Discounted(prepared, fitted, discount, prepared.terminal)
+    found = problem.advantages(prepared.R, prepared.reward_error, bounds.Values(inner, 0 * inner, 0 * discount.gamma))
+    residual = largest(bounds.residual_bounds(fitted, found, fitted.policy(found.advantage)))
+    bound = jnp.maximum(residual * discount.horizon, largest(v - inner))
+    if may_be_one:
+        options = Options(max_iter=jnp.where(episodic, MAX_INDEX, 1), init=v, allow_unconverged=True)
+        solution = solve_with(model, backup, discount.gamma, options)
+        bound = jnp.where(episodic, jnp.fmin(largest(v - solution.value) + solution.error_bound, jnp.inf), bound)
+    bound = bounds.rounded_up(bound + largest(given - v.astype(given.dtype)).astype(v.dtype), steps=0)
+    return jnp.where(valid & allowed & prepared.valid() & (largest(v) < jnp.inf), bound, jnp.nan)

@@ -1,0 +1,1 @@
+"""How a state's outcomes and actions combine into its value."""

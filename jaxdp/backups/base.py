@@ -1,0 +1,104 @@
+"""What every backup is."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from typing import ClassVar, Self, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from jaxdp.models.base import Differences
+from jaxdp.models.discount import Discount
+from jaxdp.models.policy import Policy, mean_size, policy_mean
+from jaxdp.models.prepared import Prepared
+from jaxdp.numerics.arrays import is_float, pick, roundoff
+
+
+@dataclass_transform(frozen_default=True)
+class Backup(ABC):
+    """A Bellman operator, T v = value(R + future(v)). Each subclass is a frozen dataclass, and a pytree of its fields.
+
+    Bounds assume that `value` and `future` are monotone, that adding c to every q adds c to `value`, and that adding c
+    to v adds gamma c to `future`. The sharp bound also assumes that `value` is convex.
+    """
+
+    adapts: ClassVar[bool] = True
+    """Whether the policy depends on the values."""
+    regularised: ClassVar[bool] = False
+    """Whether mixing actions earns something beyond their rewards, as entropy does."""
+    risk_neutral: ClassVar[bool] = True
+    """Whether `future` is the mean. One that is not must provide all three methods on outcomes."""
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+    def bind(self, prepared: Prepared) -> tuple[Self, Array]:
+        """The backup made to fit a model, and whether its parameters are valid."""
+        return self, jnp.array(True)
+
+    # How outcomes combine.
+
+    def future(self, prepared: Prepared, discount: Discount, v: Float[Array, " S"]) -> Float[Array, "S A"]:
+        """What the next state is worth now: gamma E[v(s')], and 0 for rows that do not count."""
+        return discount.gamma * prepared.mean(v)
+
+    def differences(self, prepared: Prepared, discount: Discount, high: Array, low: Array) -> Differences:
+        """future(v) / gamma - v for v = high + low, as accurately as it can be had."""
+        return prepared.differences(high, low)
+
+    def linearised(self, prepared: Prepared, discount: Discount, v: Float[Array, " S"]) -> Prepared:
+        """The model whose transitions, times gamma, are the derivative of `future` at v."""
+        return prepared
+
+    def action_values(self, prepared: Prepared, discount: Discount, v: Float[Array, " S"]) -> Float[Array, "S A"]:
+        return prepared.R + self.future(prepared, discount, v)
+
+    # How actions combine.
+
+    @abstractmethod
+    def policy(self, q: Float[Array, "S A"]) -> Policy:
+        """The policy that attains `value`. Its weights are the derivative of `value` in q."""
+
+    def earned(self, q: Float[Array, "S A"], policy: Policy) -> Float[Array, " S"]:
+        """What a policy from `policy` or `improve` gets."""
+        return policy_mean(q, policy)
+
+    def value(self, q: Float[Array, "S A"]) -> Float[Array, " S"]:
+        return self.earned(q, self.policy(q))
+
+    def log_policy(self, q: Float[Array, "S A"]) -> Float[Array, "S A"] | None:
+        """What a `Solution` reports under that name."""
+        return None
+
+    def rounding(self, q: Float[Array, "S A"], value: Float[Array, " S"]) -> Float[Array, " S"]:
+        """A bound on the rounding in `value`. This one is for a mean with weights that were divided by their sum."""
+        policy = self.policy(q)
+        if not is_float(policy):
+            return jnp.zeros_like(value)
+        terms = (policy > 0).sum(1).astype(q.dtype)
+        return roundoff(q.dtype) * ((terms + 4) * mean_size(q, policy) + terms * jnp.abs(value))
+
+    def improve(self, advantage: Array, noise: Array, policy: Policy, doubt: Array) -> tuple[Policy, Array]:
+        """The next policy, and what each state gains by it beyond the `noise` of each pair and the `doubt` of all."""
+        if is_float(policy):
+            new = self.policy(advantage)
+            # A smooth policy moves with every step. A move of d changes what it earns by about d squared.
+            moved = jnp.abs(new - policy).max(1) > roundoff(new.dtype) ** 0.5
+            gain = jnp.abs(self.earned(advantage, new)) - 2 * (policy_mean(noise, new) + doubt)
+            return new, jnp.where(moved & (gain > 0), gain, 0)
+        best = self.policy(advantage - noise)
+        gain = pick(advantage - noise, best) - pick(advantage + noise, policy) - 2 * doubt
+        # Keep the current action on a tie, or policy iteration can cycle for ever.
+        return jnp.where(gain > 0, best, policy), jnp.where(gain > 0, gain, 0)
+
+    # Optional short cuts.
+
+    def sweep(self, advantage: Array, residual: Array, policy: Policy, future: Array) -> Float[Array, " S"]:
+        """About value(advantage + future) for a small `future`, given the residual and the policy at `advantage`."""
+        return residual + policy_mean(future, policy)
+
+    def error_rewards(self, rewards: Array, residual_bounds: Array) -> Float[Array, "S A"]:
+        """Rewards for the error problem of `bounds.py` that serve as well as these, and round less."""
+        return rewards

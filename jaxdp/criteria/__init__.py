@@ -1,0 +1,1 @@
+"""What is optimised: each criterion has its own special cases, and its public functions."""

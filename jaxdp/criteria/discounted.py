@@ -1,0 +1,175 @@
+"""Solvers for discounted reward, and for total reward at a discount of 1."""
+
+from functools import partial
+from typing import Literal
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxdp.backups.base import Backup
+from jaxdp.backups.expectation import Expectation
+from jaxdp.backups.maximum import Maximum
+from jaxdp.criteria.total import Total
+from jaxdp.methods import modified_policy_iteration, sharpening
+from jaxdp.methods.policy_iteration import run as by_linear_solves
+from jaxdp.methods.rounds import Task
+from jaxdp.methods.sharpening import Turn
+from jaxdp.methods.value_iteration import run as by_backups
+from jaxdp.models.base import Model
+from jaxdp.models.discount import Discount
+from jaxdp.models.policy import checked_policy
+from jaxdp.solvers import call
+from jaxdp.solvers.call import Options
+from jaxdp.solvers.problem import Estimate, Limits, Problem
+from jaxdp.solvers.solution import Solution
+from jaxdp.solvers.stages import Method
+
+_EVALUATION = {"auto": modified_policy_iteration.run, "direct": None, "iterative": by_backups}
+
+
+class Discounted(Problem):
+    """The discount is known to be below 1."""
+
+    def finish(self, limits: Limits, start: Estimate, active: Array) -> Estimate:
+        task = Task.first(self, limits, start, active)
+        if not (self.prepared.plan.sharp and self.backup.risk_neutral):
+            return by_linear_solves(self, task).estimate(self)
+        steps = partial(sharpening.pose, self, limits), partial(sharpening.sharpen, self)
+        return sharpening.in_turn(self, Turn.first(task, start), *steps).estimate
+
+
+def solve_with(
+    mdp: Model,
+    backup: Backup,
+    gamma: ArrayLike,
+    options: Options = Options(),
+    method: Method | None = modified_policy_iteration.run,
+) -> Solution:
+    """The fixed point of any backup, at any discount."""
+    discount = Discount.of(gamma)
+    return call.run(Discounted if discount.least_complement > 0 else Total, mdp, backup, discount, options, method)
+
+
+def solve(
+    mdp: Model,
+    gamma: ArrayLike,
+    *,
+    tol: ArrayLike | None = None,
+    max_iter: ArrayLike | None = None,
+    init: ArrayLike | None = None,
+    history: int = 0,
+    progress: bool = False,
+    allow_unconverged: bool = False,
+) -> Solution:
+    """The optimal values and policy, v(s) = max_a R(s, a) + gamma * E[v(s')], by whatever is fastest.
+
+    It starts with modified policy iteration under span bounds (Puterman, 1994, sections 6.5 and 6.6), and
+    turns to policy iteration if that is slow, or if rounding keeps the bound too loose.
+
+    Args:
+        mdp: Any kind of model.
+        gamma: The discount, in [0, 1]. At 1 the value is the expected total reward, over the policies that end
+            or come to idle where nothing is paid.
+        tol: The largest `error_bound` to accept. By default the solve goes about as far as the dtype allows.
+        max_iter: The most rounds of the outer loop. The default never cuts off a healthy solve.
+        init: `[S]`, values to start from. If any is not finite, the start is cold.
+        history: How many of the first iterations to record in `solution.history`.
+        progress: Whether to show a progress bar. This puts a host callback in the program.
+        allow_unconverged: Whether `MAX_ITER` and `PRECISION` return the last iterate and its true bound.
+
+    Returns:
+        A `Solution`. Under a transform, a failed one has NaN values and a policy of -1.
+
+    Raises:
+        SolveError: If the solve fails and nothing is traced.
+
+    Example:
+        >>> jaxdp.solve(jaxdp.problems.forest(), 0.9).value.round()
+        Array([26., 29., 33.], dtype=float32)
+    """
+    return solve_with(mdp, Maximum(), gamma, Options(tol, max_iter, init, history, progress, allow_unconverged))
+
+
+def value_iteration(
+    mdp: Model,
+    gamma: ArrayLike,
+    *,
+    tol: ArrayLike | None = None,
+    max_iter: ArrayLike | None = None,
+    init: ArrayLike | None = None,
+    history: int = 0,
+    progress: bool = False,
+    allow_unconverged: bool = False,
+) -> Solution:
+    """The optimum, by one optimality backup an iteration (Bellman, 1957). The arguments are those of `solve`.
+
+    Backups alone can freeze short of the answer, and at a discount of 1 can settle on a wrong one. So when
+    they stall, or after 100,000, policy iteration checks and finishes the result.
+
+    Example:
+        >>> jaxdp.value_iteration(jaxdp.problems.forest(), 0.9).policy
+        Array([0, 0, 0], dtype=int32)
+    """
+    options = Options(tol, max_iter, init, history, progress, allow_unconverged)
+    return solve_with(mdp, Maximum(), gamma, options, by_backups)
+
+
+def policy_iteration(
+    mdp: Model,
+    gamma: ArrayLike,
+    *,
+    sweeps: ArrayLike | None = None,
+    init_policy: ArrayLike | None = None,
+    tol: ArrayLike | None = None,
+    max_iter: ArrayLike | None = None,
+    init: ArrayLike | None = None,
+    history: int = 0,
+    progress: bool = False,
+    allow_unconverged: bool = False,
+) -> Solution:
+    """The optimum, by evaluation and improvement (Howard, 1960). An iteration is one policy.
+
+    Args:
+        sweeps: Evaluate each policy with this many backups, instead of exactly. 1 is value iteration.
+        init_policy: The first policy. The default is greedy for `init`, or for the rewards.
+
+    The other arguments are those of `solve`.
+
+    Example:
+        >>> jaxdp.policy_iteration(jaxdp.problems.forest(), 0.9, init_policy=[1, 1, 1]).policy
+        Array([0, 0, 0], dtype=int32)
+    """
+    first = None if init_policy is None else checked_policy(mdp, init_policy)
+    options = Options(tol, max_iter, init, history, progress, allow_unconverged, sweeps, first)
+    return solve_with(mdp, Maximum(), gamma, options, None if sweeps is None else modified_policy_iteration.run)
+
+
+def evaluate(
+    mdp: Model,
+    policy: ArrayLike,
+    gamma: ArrayLike,
+    *,
+    method: Literal["auto", "direct", "iterative"] = "auto",
+    tol: ArrayLike | None = None,
+    max_iter: ArrayLike | None = None,
+    init: ArrayLike | None = None,
+    history: int = 0,
+    progress: bool = False,
+    allow_unconverged: bool = False,
+) -> Solution:
+    """A policy's value, v(s) = sum_a policy(a | s) (R(s, a) + gamma * E[v(s')]).
+
+    Args:
+        policy: Integer actions `[S]`, or probabilities `[S, A]`.
+        method: "direct" solves the linear system, and "iterative" repeats backups as `value_iteration` does.
+
+    The other arguments are those of `solve`.
+
+    Example:
+        >>> jaxdp.evaluate(jaxdp.problems.forest(), [1, 1, 1], 0.5).value.round() + 0
+        Array([0., 1., 2.], dtype=float32)
+    """
+    if method not in _EVALUATION:
+        raise ValueError(f"method must be one of {list(_EVALUATION)}, but is {method!r}.")
+    options = Options(tol, max_iter, init, history, progress, allow_unconverged)
+    return solve_with(mdp, Expectation(checked_policy(mdp, policy)), gamma, options, _EVALUATION[method])

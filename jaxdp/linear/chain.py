@@ -1,0 +1,119 @@
+"""The discounted Markov chain that a policy induces."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Int
+
+from jaxdp.models.base import Map, Model
+from jaxdp.models.discount import Discount
+from jaxdp.models.evaluation import without_noise
+from jaxdp.models.policy import Policy, policy_mean, restricted
+from jaxdp.models.prepared import Prepared
+from jaxdp.numerics.arrays import first_largest, is_float, take
+from jaxdp.numerics.autodiff import transpose
+from jaxdp.plan import Plan
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    prepared: Prepared
+    policy: Policy
+    ended: Bool[Array, " S"]
+    """The states with no successor."""
+    discount: Discount
+    relative: Array
+    """Whether to solve for relative values and a gain, as `system.py` explains. No state may then end."""
+    classes: Int[Array, " S"] | None = None
+    """If given, each state's recurrent class, or -1. Each class then has its own gain."""
+    singular: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether the chain may be `relative` at a discount of exactly 1."""
+
+    def changed(self, **fields: Any) -> "Chain":
+        return dataclasses.replace(self, **fields)
+
+    @property
+    def plan(self) -> Plan:
+        return self.prepared.plan
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.prepared.R.dtype
+
+    def rows(self) -> Model:
+        """The one-action model."""
+        return restricted(self.prepared, self.policy, self.ended)
+
+    def restricts(self, batched: Any = None) -> bool:
+        """Whether to copy the policy's rows out, given which of the chain's leaves vary over a batch."""
+        if batched and self.prepared.shares_matrix(batched.prepared):
+            # One product for the whole batch beats a copy for each member.
+            return not any(jax.tree.leaves((batched.policy, batched.ended, batched.prepared.mass)))
+        restricts = self.prepared.model._structure.restricts
+        return restricts == "any policy" or (restricts == "actions" and not is_float(self.policy))
+
+    def by_backup(self, x: Array) -> Array:
+        """P x by way of a whole backup, which can be differentiated in everything."""
+        return jnp.where(self.ended, 0, policy_mean(self.prepared.mean(x), self.policy))
+
+    def transition(self, transposed: bool = False, batched: Any = None) -> Map:
+        """The map x -> P x or its transpose, in its fastest form."""
+        if self.restricts(batched):
+            return self.rows()._transition(transposed)
+        return (lambda y: transpose(self.by_backup, y)(y)) if transposed else self.by_backup
+
+    def edges(self, transposed: bool = False) -> Map:
+        """`transition` for graph searches: rounding noise is no move."""
+        step, magnitudes = self.transition(transposed), self.prepared.model._magnitudes()
+        if magnitudes is None:
+            return step
+        sizes = self.changed(prepared=self.prepared._replace(model=magnitudes)).transition(transposed)
+        return lambda x: without_noise(step(x), sizes(jnp.abs(x)))
+
+    @property
+    def has_precise_change(self) -> bool:
+        """Whether `precise_change` applies: there is a wider dtype, or the policy's outcomes can be listed."""
+        return self.dtype == jnp.float32 or self.prepared.model._structure.restricts != "never"
+
+    def precise_change(self, x: Array, transposed: bool) -> Array:
+        """P x - x, or its transpose, for a float64 x. Its rounding is no more than that of P's entries would cause."""
+        if self.dtype == jnp.float32:
+            total = jnp.where(self.ended, 1, self.transition()(lax.optimization_barrier(jnp.ones_like(x))))
+            return (self.transition(True)(x / total) if transposed else self.transition()(x) / total) - x
+        rows: Any = self.rows()
+        change = rows._net_inflow(x) if transposed else rows._differences(x, jnp.zeros_like(x)).mean[:, 0]
+        return jnp.where(self.ended, change - x if transposed else -x, change)
+
+    def average(self, x: Array) -> Array:
+        """E x: the mean over each state's class, or 0 unless `relative`."""
+        if self.classes is None:
+            return jnp.broadcast_to(jnp.where(self.relative, x.mean(), 0), x.shape)
+        # The largest class gets a reduction of its own, since scattering adds a long sum up badly.
+        sizes = jax.ops.segment_sum(jnp.ones_like(self.classes), self.classes, len(x))
+        main = self.classes == first_largest(sizes)
+        totals = take(jax.ops.segment_sum(x, self.classes, len(x)), self.classes)
+        totals = jnp.where(main, jnp.where(main, x, 0).sum(), totals)
+        return jnp.where(self.classes >= 0, totals / jnp.maximum(take(sizes, self.classes), 1), 0)
+
+    def heaviest(self, mass: Array) -> Array:
+        """Flags the first state with the most mass in each class."""
+        index = jnp.arange(len(mass))
+        if self.classes is None:
+            return index == jnp.argmax(mass)
+        top = mass == take(jax.ops.segment_max(mass, self.classes, len(mass)), self.classes)
+        first = jax.ops.segment_min(jnp.where(top, index, len(mass)), self.classes, len(mass))
+        return (self.classes >= 0) & (index == take(first, self.classes))
+
+
+def working_bytes(prepared: Prepared, copied: bool = True) -> int:
+    """The memory that one member of a batch needs to solve a chain, of which it may need its own copy."""
+    (S, A), model = prepared.R.shape, prepared.model
+    entries = 12 * S + 4 * S * A  # The vectors of a Krylov step, and the tables of a backup.
+    if copied:
+        width = S if prepared.plan.linear == "dense" else model._band.width if model._band else 0
+        entries += 4 * S * width + sum(leaf.size for leaf in jax.tree.leaves(model))
+    return entries * prepared.R.dtype.itemsize

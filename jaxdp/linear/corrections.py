@@ -1,0 +1,136 @@
+"""Krylov solves whose error is kept small, and not only their residual.
+
+The error is at most the residual times the system's amplification, the norm of its inverse. So the residual is taken
+with more digits than the solution has, and corrections are solved for until that product is acceptable.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp import plan
+from jaxdp.linear import krylov
+from jaxdp.linear.chain import Chain
+from jaxdp.linear.system import Attempt, System
+from jaxdp.numerics import loop
+from jaxdp.numerics.arrays import irregular, largest, roundoff
+from jaxdp.numerics.batching import in_64_bits
+from jaxdp.numerics.memory import MAX_INDEX
+
+
+class Goal(NamedTuple):
+    residual: Array
+    """A residual that is small enough, or 0."""
+    error: Array
+    """The error to accept, or infinity for `plan.linear_accuracy`."""
+    max_steps: Array
+
+
+class Result(NamedTuple):
+    x: Array
+    gain: Array
+    residual: Array
+    error: Array
+    """An estimate, not a bound."""
+    steps: Array
+    ok: Array
+
+
+def _wide_residual(transposed: bool, chain: Chain, b: Array, x: Array) -> tuple[Array, Array]:
+    wide, (gamma, complement) = x.astype(jnp.float64), chain.discount
+    residual = b + gamma * chain.precise_change(wide, transposed) - complement * wide
+    mean = chain.average(residual)
+    return (residual - mean).astype(x.dtype), mean.astype(x.dtype)
+
+
+def _precise_residual(system: System, b: Array, x: Array) -> tuple[Array, Array]:
+    """The centred residual, free of the rounding of x's size if the chain allows, and the mean that was taken out."""
+    if system.chain.has_precise_change:
+        return in_64_bits(functools.partial(_wide_residual, system.transposed), system.chain, b, x)
+    residual = b - system.apply(x)
+    return residual - system.chain.average(residual), system.chain.average(residual)
+
+
+def _measured_amplification(chain: Chain, active: Array) -> Array:
+    """The amplification in either direction, or infinity if it cannot be told.
+
+    For a chain that ends, it is the longest mean time to end. Otherwise it is that of the slowest mode, which two
+    steps of inverse iteration find from an irregular vector.
+    """
+    system, ones = System(chain), jnp.ones(len(chain.ended), chain.dtype)
+    target = jnp.where(chain.relative, plan.SLOW_MODE_SHARE / len(ones) ** 0.5, 1 / 4)
+
+    def step(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        b = system.centre(state[0] / largest(state[0]))
+        last = krylov.solve(system, b, target, MAX_INDEX)
+        growth = largest(last.x) / largest(b)
+        # Rounding that is more than a small part of the right side could hide a far slower mode.
+        noise = plan.RESIDUAL_NOISE * roundoff(chain.dtype) * growth
+        clear = last.within(plan.RESIDUAL_NOISE, target) & (noise < 1 / 32)
+        solved = jnp.where(chain.relative, clear, (last.residual <= 2 * target) & (noise < 16))
+        return last.x, jnp.where(solved, jnp.maximum(2 * growth, state[1]), jnp.inf)
+
+    start = (jnp.where(chain.relative, irregular(ones), 1), 0 * ones[0])
+    return lax.fori_loop(0, jnp.where(chain.relative, 2, 1) * active, step, start)[1]
+
+
+def _amplification(chain: Chain, active: Array) -> Array:
+    """The horizon where that is small enough to be of use, and otherwise a measurement."""
+    if not chain.plan.long_horizon:
+        return chain.discount.horizon
+    # Corrections can meet a large amplification if each gains digits. Without them it must be small.
+    noise = plan.RESIDUAL_NOISE * roundoff(chain.dtype)
+    short = chain.discount.complement > noise / (1 if chain.has_precise_change else plan.linear_accuracy(chain.dtype))
+    return jnp.where(short, chain.discount.horizon, _measured_amplification(chain, active & ~short))
+
+
+class _Round(NamedTuple):
+    result: Result
+    correction: Array
+    corrected: Array
+    """The residual that the correction is for."""
+    mean: Array
+    """What was taken out to centre that."""
+    done: Array
+
+
+def solve(system: System, b: Array, mass: Array, goal: Goal, start: Attempt) -> Result:
+    """Corrects `start`, which must have the right mass."""
+    chain, u, zeros = system.chain, roundoff(b.dtype), jnp.zeros_like(b)
+    active = start.steps < goal.max_steps
+    amplification = _amplification(chain, active)
+
+    def one_round(state: _Round) -> _Round:
+        last, x = state.result, state.result.x + state.correction
+        # The second residual is what the correction left. Rounding x hides that from the first.
+        pairs = jnp.stack([b, state.corrected]), jnp.stack([x, state.correction])
+        (residual, left), (mean, _) = lax.map(lambda pair: _precise_residual(system, *pair), pairs)
+        norm, left_norm, size, right, moved, corrected = system.norms(
+            residual, left, x, b, state.correction, state.corrected
+        )
+        rounding = u * (corrected if chain.has_precise_change else size)
+        unexplained = jnp.where(corrected > 0, left_norm, norm) + rounding
+        error = plan.RESIDUAL_AIM * u * size + jnp.fmax(amplification, moved / corrected) * unexplained
+        # The relative values are nothing where the right side is constant.
+        acceptable = plan.linear_accuracy(b.dtype) * jnp.maximum(size, right / 2)
+        acceptable = jnp.where(goal.error < jnp.inf, goal.error, acceptable)
+        # However large the acceptable error, a solve with no goal goes as far as the rounding of x.
+        aim = jnp.maximum(plan.RESIDUAL_AIM * u * (size + right), goal.residual / 2)
+        ok = (error <= acceptable) | ((norm <= goal.residual) & (goal.residual > 0))
+        gaining = (error < last.error / 2) | (norm < last.residual / 2) | (corrected == 0)
+        done = (ok & ((corrected > 0) | (norm <= aim))) | ~gaining | ~(norm > 0) | ~(amplification < jnp.inf)
+        done |= last.steps >= goal.max_steps
+
+        target = jnp.where(norm > aim * plan.RESIDUAL_AIM, aim, jnp.minimum(aim, acceptable / 16 / amplification))
+        step = krylov.solve(system, residual, target, ~done * (goal.max_steps - last.steps))
+        gain = jnp.where(corrected > 0, state.mean + system.gain(state.corrected, state.correction), mean)
+        return _Round(Result(x, gain, norm, error, last.steps + step.steps, ok), step.x, residual, mean, done)
+
+    unknown = jnp.array(jnp.inf, b.dtype)
+    first = _Round(
+        Result(start.x, zeros, unknown, unknown, start.steps, jnp.array(False)), zeros, zeros, zeros, ~active
+    )
+    result = loop.iterate(one_round, first, until=lambda state: state.done).result
+    return result._replace(x=system.normalised(result.x, mass), gain=zeros if system.transposed else result.gain)

@@ -1,0 +1,105 @@
+"""Direct solves of the system, dense or banded, refined until the residual is rounding."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp import plan
+from jaxdp.linear import banded, dense
+from jaxdp.linear.chain import Chain
+from jaxdp.linear.system import Attempt, System, unsolved
+from jaxdp.models.base import Map
+from jaxdp.numerics import loop
+from jaxdp.numerics.arrays import matmul, roundoff, select
+from jaxdp.numerics.autodiff import transpose
+
+# From b to x and the gain.
+Inverse = Callable[[Array], tuple[Array, Array]]
+
+
+def factor(chain: Chain, complement: Array, step: Map | None = None) -> Map:
+    """The inverse of I - (1 - complement) P, as a map. A band reads P by `step`, if that is given."""
+    gamma, exits = 1 - complement, jnp.where(chain.ended, 1, complement)
+    if chain.plan.linear == "dense":
+        matrix = dense.inverse(gamma * chain.rows()._matrix()[:, 0], exits)
+        return lambda b: matmul(matrix, b)
+    band, read = chain.prepared.model._band, step or chain.transition()
+    assert band is not None
+    return banded.factor(band, lambda x: read(gamma * x), exits)
+
+
+def _discounted(chain: Chain, complement: Array) -> Inverse:
+    whole = factor(chain, complement)
+
+    def solve(b: Array) -> tuple[Array, Array]:
+        x = whole(b)
+        return x, complement * chain.average(x)
+
+    return solve
+
+
+def _regenerative(chain: Chain) -> Inverse:
+    """The solve at a discount of 1, where I - P is singular.
+
+    The chain is stopped at the state that it visits most. The gain is the reward of a round trip from there over the
+    trip's length, and a relative value is what is earned beyond the gain until the chain gets there.
+    """
+    ones, step = jnp.ones(len(chain.ended), chain.dtype), chain.transition()
+    negligible = jnp.array(roundoff(chain.dtype) ** 2, chain.dtype)
+    home = chain.relative & chain.heaviest(transpose(factor(chain, negligible), ones)(ones))
+    until_home = factor(chain.changed(ended=chain.ended | home), negligible)
+
+    def trips(b: Array) -> tuple[Array, Array]:
+        x = until_home(jnp.where(home, 0, b))
+        return x, chain.average(jnp.where(home, b + step(x), 0))
+
+    time, trip = trips(ones)
+    # A state that only the negligible discount stops is in another class, so no one gain fits.
+    time = jnp.where(time.max() * negligible < plan.ACCEPTABLE_ERROR, time, jnp.nan)
+
+    def solve(b: Array) -> tuple[Array, Array]:
+        x, reward = trips(b)
+        gain = reward / jnp.where(trip > 0, trip, 1)
+        return x - gain * time, gain
+
+    return solve
+
+
+class _Refinement(NamedTuple):
+    reached: Attempt
+    gain: Array
+    residual: Array
+    stalled: Array
+
+
+def solve(system: System, b: Array, mass: Array, target: Array | float) -> tuple[Attempt, Array]:
+    """The solution and its gain. They are accurate even in slow modes, which a residual cannot resolve."""
+    chain, u, zeros = system.chain, roundoff(b.dtype), jnp.zeros_like(b)
+    complement = chain.discount.complement
+    if not chain.singular:
+        complement = jnp.where(chain.relative, jnp.maximum(complement, plan.least_complement(u)), complement)
+    inverse = _regenerative(chain) if chain.singular else _discounted(chain, complement)
+    source = b
+    if system.transposed:
+        # The right side whose plain solution has the mass that is asked for.
+        missing = chain.average(complement * mass - b)
+        source += jnp.where(jnp.abs(missing) > plan.RESIDUAL_AIM * u * chain.average(jnp.abs(b)), missing, 0)
+
+    def refine(state: _Refinement) -> _Refinement:
+        last, first = state.reached, state.reached.steps == 0
+        if system.transposed:
+            given = jnp.where(first & chain.singular, mass, 0)
+            change, gain = jax.vjp(inverse, zeros)[1]((state.residual, given))[0], zeros
+        else:
+            change, gain = inverse(state.residual)
+        new, residual = system.attempt(b, system.normalised(last.x + change, mass), last.steps + 1)
+        best = select(first | (new.residual < last.residual), new, last)
+        return _Refinement(best, jnp.where(first, gain, state.gain), residual, ~(new.residual < 0.75 * last.residual))
+
+    def finished(state: _Refinement) -> Array:
+        return state.reached.within(plan.RESIDUAL_NOISE // 2, target) | state.stalled
+
+    return loop.iterate(refine, _Refinement(unsolved(zeros), zeros, source, jnp.array(False)), finished)[:2]

@@ -1,0 +1,87 @@
+"""The solver for chains with no direct solve: Krylov steps that count only if the true residual falls."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp import plan
+from jaxdp.linear import sweeps
+from jaxdp.linear.system import Attempt, System
+from jaxdp.numerics import loop
+from jaxdp.numerics.arrays import irregular, largest, roundoff, select
+
+
+class _Step(NamedTuple):
+    x: Array
+    residual: Array
+    direction: Array
+    rho: Array
+    best: Array
+    best_norm: Array
+    steps: Array
+
+
+def _bicgstab(system: System, b: Array, target: Array, max_steps: Array) -> Array:
+    """The best iterate of BiCGStab (van der Vorst, 1992), for a b of norm 1. It can break down, or drift."""
+    # The usual choice, b itself, is orthogonal to the next residual on a cycle.
+    shadow = b + (largest(b) if system.transposed else 1) * irregular(b) / 8
+
+    def step(last: _Step) -> _Step:
+        along = system.centre(system.apply(last.direction))
+        alpha = last.rho / (shadow * along).sum()
+        half = last.residual - alpha * along
+        across = system.centre(system.apply(half))
+        overlap, square = (across * half).sum(), (across * across).sum()
+        omega = overlap / jnp.where(square > 0, square, 1)
+        x, residual = last.x + alpha * last.direction + omega * half, half - omega * across
+        rho, (norm,) = (shadow * residual).sum(), system.norms(residual)
+        direction = residual + (rho / last.rho) * (alpha / omega) * (last.direction - omega * along)
+        return _Step(x, residual, direction, rho, *select(norm < last.best_norm, (x, norm), last[4:6]), last.steps + 1)
+
+    def finished(last: _Step) -> Array:
+        return (last.steps >= max_steps) | (last.best_norm <= target) | ~jnp.isfinite(last.rho)
+
+    zeros = jnp.zeros_like(b)
+    start = _Step(zeros, b, b, (shadow * b).sum(), zeros, jnp.ones((), b.dtype), jnp.int32(0))
+    return loop.iterate(step, start, finished).best
+
+
+class _Round(NamedTuple):
+    reached: Attempt
+    residual: Array
+    length: Array
+    """The most steps that each half of the next round may take."""
+    stalled: Array
+
+
+def solve(system: System, b: Array, target: Array | float, max_steps: Array | int) -> Attempt:
+    """Alternates BiCGStab with sweeps, which always contract. Both lengthen while progress is slow.
+
+    `b` must be centred. The solve ends at the target, at rounding, or where it stalls.
+    """
+    u = roundoff(b.dtype)
+
+    def one_round(state: _Round) -> _Round:
+        last, length = state.reached, jnp.minimum(state.length, max_steps - state.reached.steps)
+        aim = jnp.maximum(jnp.maximum(target, u * last.size) / last.residual, plan.RESIDUAL_AIM * u)
+        x = last.x + last.residual * _bicgstab(system, state.residual / last.residual, aim, length)
+        tried = system.attempt(b, x, last.steps)
+        best, residual = select(tried[0].residual < last.residual, tried, (last, state.residual))
+
+        quick = best.residual < last.residual / 4
+        count = jnp.where(quick | best.within(plan.RESIDUAL_NOISE, target), 0, length)
+        change, residual, norm = sweeps.damped(system, residual, count)
+        best = Attempt(best.x + change, norm, best.size, last.steps + length + count)
+        # News crosses the chain in S sweeps, so only a longer round that gains nothing shows a stall.
+        long_enough = best.within(plan.RESIDUAL_NOISE) | (length > 2 * len(b) + plan.SPARE_ROUNDS)
+        return _Round(best, residual, jnp.where(quick, 1, 2) * length, ~(norm < last.residual / 2) & long_enough)
+
+    def finished(state: _Round) -> Array:
+        last = state.reached
+        failed = state.stalled | (last.steps >= max_steps) | ~jnp.isfinite(last.residual)
+        return last.within(plan.RESIDUAL_AIM, target) | failed
+
+    (norm,) = system.norms(b)
+    start = Attempt(jnp.zeros_like(b), norm, norm, jnp.int32(0))
+    return loop.iterate(one_round, _Round(start, b, jnp.int32(plan.FIRST_KRYLOV_STEPS), jnp.array(False)), finished)[0]

@@ -1,0 +1,1 @@
+"""The methods that propose values. Each is an `init` and a `step` for the one loop."""

@@ -1,0 +1,29 @@
+"""Modified policy iteration (Puterman and Shin, 1978): cheap sweeps of the greedy policy between two backups."""
+
+from functools import partial
+
+from jax import Array
+
+from jaxdp import plan
+from jaxdp.methods import iterates, partial_evaluation, value_iteration
+from jaxdp.methods.iterates import Iterate, Setting
+from jaxdp.numerics import loop
+from jaxdp.solvers.problem import Estimate, Problem
+
+
+def step(problem: Problem, setting: Setting, last: Iterate) -> Iterate:
+    # Partial policy evaluation.
+    values, sweeps = partial_evaluation.evaluate(problem, setting, last)
+    # Policy improvement, which is one step of value iteration.
+    new = value_iteration.step(problem, last._replace(values=values))
+    return new._replace(progress=new.progress.with_sweeps(sweeps, last.policy, new.policy))
+
+
+def run(problem: Problem, setting: Setting) -> tuple[Estimate, Array]:
+    """The estimate, and whether it is good enough to stop at."""
+    first = value_iteration.init(problem, setting)
+    if setting.limits.sweeps is None:  # Policy iteration takes over when it becomes the cheaper way to finish.
+        stop = iterates.Stop(problem, setting, first.span, problem.prepared.plan.sweep_budget, patience=1)
+    else:
+        stop = iterates.Stop(problem, setting, first.span, plan.MOST_BACKUPS, plan.FROZEN_BACKUPS)
+    return stop.verdict(loop.iterate(partial(step, problem, setting), first, until=stop))

@@ -1,0 +1,116 @@
+"""The sweeps of modified policy iteration.
+
+They solve for a correction to the values, in units of the span. That needs few digits, so unless the user counts the
+sweeps they run in float32, which halves the memory traffic. The bound comes from the next backup, whatever they do.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp import bounds, plan
+from jaxdp.methods import iterates
+from jaxdp.methods.iterates import Iterate, Setting
+from jaxdp.models.policy import policy_mean
+from jaxdp.numerics import loop
+from jaxdp.numerics.arrays import extremes, is_float, roundoff
+from jaxdp.solvers.problem import Problem
+
+Sweep = Callable[[Any, Array], Array]
+
+
+def evaluate(problem: Problem, setting: Setting, last: Iterate) -> tuple[Array, Array]:
+    """Values nearer to those of `last.policy`, and the work that they took, in sweeps."""
+    # The residual is centred and scaled, so that float32 can hold it.
+    shift = jnp.where(problem.relative, last.span.middle, 0)
+    scale = jnp.maximum(last.span.width, jnp.abs(last.span.middle - shift))
+    scale = jnp.where(scale > 0, scale, 1)
+    sweep, start, restricted = _sweep(problem, setting, last, last.before + shift, scale)
+    if setting.limits.sweeps is not None:
+        count = setting.limits.sweeps - 1
+        return last.before + scale * lax.fori_loop(0, count, sweep, start), count
+
+    S, A = last.q.shape
+    schedule = plan.sweep_schedule(problem.prepared.plan, S, A, problem.prepared.model._structure.terms, restricted)
+    needed = _needed_width(problem, setting, last) / scale
+    correction, count = _sweep_enough(problem, schedule, sweep, start, needed, last.progress.changing)
+    return last.before + scale * correction.astype(scale.dtype), count + A - 1  # A backup costs A sweeps.
+
+
+def _sweep(problem: Problem, setting: Setting, last: Iterate, base: Array, scale: Array) -> tuple[Sweep, Array, bool]:
+    """A sweep of the correction to `base`, the correction to start from, and whether the policy's rows were copied."""
+    chain, exact = problem.chain(last.policy, last.before), setting.limits.sweeps is not None
+    # A batch that shares its model does better with one matrix product than with rows copied for each member.
+    shared = setting.shared if problem.backup.risk_neutral else None
+    restricted = shared is None and chain.restricts()
+    model = chain.rows() if restricted else chain.prepared.model
+    model = model if exact else shared or model._approximate()
+    residual = ((last.values - base) / scale).astype(model.dtype)
+    if restricted:
+        gamma, transition = chain.discount.gamma.astype(model.dtype), model._transition(transposed=False)
+
+        def whole_sweep(x: Array) -> Array:
+            return residual + gamma * transition(x)
+    else:
+        advantage = ((last.q - base[:, None]) / scale).astype(model.dtype)
+        policy = last.policy.astype(model.dtype) if is_float(last.policy) else last.policy
+        weight = chain.prepared.normalise(chain.discount.gamma).astype(model.dtype)
+
+        def whole_sweep(x: Array) -> Array:
+            future = jnp.where(weight > 0, weight * model._expect(x), 0)
+            return (
+                residual + policy_mean(future, policy)
+                if exact
+                else problem.backup.sweep(advantage, residual, policy, future)
+            )
+
+    def sweep(_: Any, x: Array) -> Array:
+        return whole_sweep(x) if problem.damping == 1 else x + problem.damping * (whole_sweep(x) - x)
+
+    return sweep, residual, restricted
+
+
+def _needed_width(problem: Problem, setting: Setting, last: Iterate) -> Array:
+    """The span at which to stop: what the tolerance needs, with room to spare, or else what rounding leaves."""
+    floor, tol = iterates.noise(last.span), setting.limits.tol
+    if tol is None:
+        return floor
+    return jnp.maximum(floor, 2 * (tol / problem.horizon - 3 * bounds.backup_rounding(problem.prepared, last.span)))
+
+
+class _Stride(NamedTuple):
+    correction: Array
+    change: Array
+    """The span of its change in one sweep."""
+    change_before: Array
+    sweeps: Array
+
+
+def _sweep_enough(
+    problem: Problem, schedule: plan.Schedule, sweep: Sweep, start: Array, needed: Array, changing: Array
+) -> tuple[Array, Array]:
+    """Sweeps until the change is what is `needed`, or is small beside what the `changing` policy will undo."""
+    u = roundoff(start.dtype)
+
+    def stride(last: _Stride) -> _Stride:
+        new = lax.fori_loop(0, schedule.stride, sweep, last.correction)
+        low, high = extremes(new - last.correction)
+        # The rounding of a long sum grows with any constant that the correction picks up.
+        new -= jnp.where(problem.relative, low / 2 + high / 2, 0)
+        # The change over the last sweep is at most the mean over the stride.
+        return _Stride(new, (high - low) * (1 / schedule.stride), last.change, last.sweeps + schedule.stride)
+
+    def finished(last: _Stride) -> Array:
+        accurate = last.change <= jnp.maximum(needed, 2 * plan.SPAN_NOISE * u)
+        enough = (last.change <= plan.useful_change(changing)) & (last.sweeps >= schedule.fewest)
+        spent = last.sweeps >= jnp.where(changing > 0, schedule.most, problem.prepared.plan.sweep_budget)
+        stalled = (last.change >= plan.STALLED * last.change_before) & (
+            last.change < plan.SWEEP_NOISE * u * last.sweeps
+        )
+        return accurate | enough | spent | stalled | jnp.isnan(last.change)
+
+    unknown = jnp.array(jnp.inf, start.dtype)
+    last = loop.iterate(stride, _Stride(start, unknown, unknown, jnp.int32(0)), finished)
+    return last.correction, last.sweeps

@@ -1,0 +1,166 @@
+"""The state of policy iteration, and when it stops."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+from jaxdp import plan
+from jaxdp.bounds import Advantages, Values
+from jaxdp.linear.proposal import Correction
+from jaxdp.models.policy import Policy, policy_mean
+from jaxdp.numerics.arrays import maxima, roundoff, typical
+from jaxdp.solvers.log import Log
+from jaxdp.solvers.problem import Choice, Doubt, Estimate, Limits, Problem
+
+
+class Task(NamedTuple):
+    """What varies between the runs of one solve: the first has the model's rewards, and later ones check it."""
+
+    R: Float[Array, "S A"]
+    reward_error: Array | None
+    values: Values
+    policy: Policy
+    target: Array
+    """The residual bound at which to stop early."""
+    floor: Array
+    """A residual or a gain that counts as nothing."""
+    max_iter: Array
+    log: Log
+    active: Array
+    seeks_cycles: Array
+    """Whether a cycle that gains ends the run."""
+
+    @classmethod
+    def first(cls, problem: Problem, limits: Limits, start: Estimate, active: Array) -> "Task":
+        high = jnp.where(problem.ended | ~jnp.isfinite(start.values), 0, start.values)
+        gain = jnp.where(problem.relative & jnp.isfinite(start.gain), start.gain, 0)
+        zero, prepared = jnp.zeros_like(gain), problem.prepared
+        target = zero if limits.tol is None else limits.tol / problem.horizon / 2
+        values, yes = Values(high, jnp.zeros_like(high), gain), jnp.array(True)
+        return cls(
+            prepared.R,
+            prepared.reward_error,
+            values,
+            start.policy,
+            target,
+            zero,
+            limits.max_iter,
+            start.log,
+            active,
+            yes,
+        )
+
+    def next(self, R: Array, policy: Policy, active: Array) -> "Task":
+        """A run on other rewards, from values of zero, which is neither logged nor limited."""
+        error, values, zero = jax.tree.map(jnp.zeros_like, (self.reward_error, self.values, self.target))
+        endless = jnp.full_like(self.max_iter, jnp.iinfo(jnp.int32).max)
+        return Task(R, error, values, policy, zero, zero, endless, self.log.muted(), active, self.seeks_cycles)
+
+
+class Evaluation(NamedTuple):
+    """How well the current values fit the policy that was just evaluated."""
+
+    excess: Array
+    """How far its residual is above the noise."""
+    noise: Array
+    doubt: Doubt
+
+
+class Progress(NamedTuple):
+    log: Log
+    rounds: Array
+    doubtful: Array
+    """How many rounds changed the policy for gains near rounding."""
+    excess: Array
+    """That of the last evaluation, or infinity if the policy is new."""
+    target: Array
+    """The residual that the next evaluation need not go below."""
+    done: Array
+    cut_short: Array
+    unbounded: Array
+
+    @classmethod
+    def none(cls, task: Task) -> "Progress":
+        zero, no = jnp.zeros_like(task.target), jnp.array(False)
+        return cls(task.log, jnp.int32(0), jnp.int32(0), zero, zero, ~task.active, no, no)
+
+    def after(
+        self,
+        problem: Problem,
+        task: Task,
+        values: Values,
+        found: Advantages,
+        evaluation: Evaluation,
+        choice: Choice,
+        proved: Array,
+    ) -> "Progress":
+        """Notes one round. The run ends when neither the policy nor the residual improves."""
+        gain, residual_bound = maxima(choice.gain, proved)
+        answer = problem.answer(values.high, values.gain)
+        size = found.largest_value + jnp.abs(problem.offset(values.gain))
+        negligible = jnp.maximum(roundoff(problem.dtype) * typical(answer, size) / problem.horizon, task.floor)
+
+        new_policy = (self.rounds == 0) | (gain > 0)
+        refining = (evaluation.excess > negligible) & (evaluation.excess < self.excess / 2)
+        doubtful = self.doubtful + ((gain > 0) & (gain <= plan.DOUBTFUL_GAIN * evaluation.noise))
+        unbounded = choice.unbounded & task.seeks_cycles
+        cycling = (doubtful > plan.DOUBTFUL_ROUNDS) | (self.rounds > len(answer) + plan.SPARE_ROUNDS)
+        done = ~(new_policy | refining) | (residual_bound <= task.target)
+        done |= cycling | unbounded | ~jnp.isfinite(evaluation.excess)
+
+        # An iteration is one policy, so refining its values revises the record.
+        bound = _bound(problem, values, found, residual_bound)
+        log = self.log.record(answer, bound, new=self.excess == jnp.inf, keep=self.rounds > 0)
+        cut_short = ~done & new_policy & (log.iterations >= task.max_iter)
+        excess, target = jnp.where(new_policy, jnp.inf, evaluation.excess), jnp.maximum(negligible, task.target / 4)
+        return Progress(log, self.rounds + 1, doubtful, excess, target, done | cut_short, cut_short, unbounded)
+
+
+class Round(NamedTuple):
+    values: Values
+    policy: Policy
+    found: Advantages
+    residual: Float[Array, " S"]
+    """The policy's."""
+    residual_bounds: Float[Array, " S"]
+    refused: Bool[Array, " S"]
+    progress: Progress
+
+    def estimate(self, problem: Problem) -> Estimate:
+        """The result, with its residual bound."""
+        values, progress = self.values, self.progress
+        bound = _bound(problem, values, self.found, maxima(self.residual_bounds)[0])
+        advantage = self.found.advantage[:, : problem.prepared.R.shape[1]] - self.residual[:, None]
+        bound = jnp.where(progress.rounds > 0, bound, jnp.inf)
+        return Estimate(values.high, values.gain, advantage, self.policy, bound, progress.log, *progress[-2:])
+
+
+def _bound(problem: Problem, values: Values, found: Advantages, residual_bound: Array) -> Array:
+    """The largest residual, earned at every step. At a discount of 1 even a residual of 0 proves nothing."""
+    repeated = jnp.where(problem.episodic, jnp.inf, problem.horizon * residual_bound)
+    return repeated + problem.answer_rounding(found.largest_value, values.gain)
+
+
+def corrected(problem: Problem, task: Task, last: Round, correction: Correction) -> Values:
+    values = problem.rebased(last.values.plus(*correction))
+    # A policy that earns nothing is worth exactly 0, which corrections would approach but never reach.
+    earns = (~problem.ended & (problem.backup.earned(task.R, last.policy) != 0)).any()
+    return jax.tree.map(lambda x: jnp.where(earns | (last.progress.rounds == 0), x, 0), values)
+
+
+def assess(problem: Problem, task: Task, last: Round, correction: Correction, found: Advantages) -> Evaluation:
+    residual = jnp.where(problem.ended, 0, problem.backup.earned(found.advantage, last.policy))
+    # The backup's own rounding is a worst case, of which about a quarter occurs.
+    noise = policy_mean(found.noise, last.policy) + problem.backup.rounding(found.advantage, residual) / 4
+    excess, largest_noise, left, before, step = maxima(
+        jnp.abs(residual) - noise, noise, *map(jnp.abs, (residual, last.residual, correction.values))
+    )
+    # The next correction will be to this one as the residual now is to the one before.
+    contraction = jnp.maximum(excess, 0) / before
+    unrefined = jnp.where(contraction < plan.FAST_REFINEMENT, 2 * contraction * step, 0)
+    unrefined = jnp.where(last.progress.rounds == 0, jnp.inf, unrefined)
+    after_backups = (last.progress.rounds == 0) & task.log.kept & (task.log.iterations > 0)
+    return Evaluation(excess, largest_noise, Doubt(unrefined, left + largest_noise, task.floor, after_backups))

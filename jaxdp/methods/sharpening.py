@@ -1,0 +1,75 @@
+"""Policy iteration twice: for the solution, and then for the error problem, whose value is the sharp bound.
+
+The residual bound charges the largest residual at every step of the horizon. The sharp bound charges each state's
+own, for as long as episodes really last.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp import bounds, plan
+from jaxdp.methods import policy_iteration
+from jaxdp.methods.rounds import Round, Task
+from jaxdp.numerics import loop
+from jaxdp.numerics.arrays import maxima, roundoff
+from jaxdp.solvers.problem import Estimate, Limits, Problem
+
+
+class Turn(NamedTuple):
+    """What one run of policy iteration leaves for the next."""
+
+    task: Task
+    estimate: Estimate
+    margin: Array
+    """What the error problem's rewards were raised by, in each state."""
+    rounding: Array
+    """That of adding the solution's values up."""
+    notes: Any = None
+
+    @classmethod
+    def first(cls, task: Task, start: Estimate, notes: Any = None) -> "Turn":
+        return cls(task, start, jnp.zeros_like(start.values), jnp.zeros_like(start.gain), notes)
+
+
+def in_turn(problem: Problem, first: Turn, *steps: Callable[[Turn, Round], Turn]) -> Turn:
+    """Runs policy iteration once before each of the steps, each of which sets the next task."""
+    return loop.in_turn(lambda turn: policy_iteration.run(problem, turn.task), steps, first)
+
+
+def pose(problem: Problem, limits: Limits, turn: Turn, solved: Round, exempt: Array | bool = False) -> Turn:
+    """Takes the solution's estimate, and sets the error problem as the next task. `exempt` pairs get no margin."""
+    backup, estimate, u = problem.backup, solved.estimate(problem), roundoff(problem.dtype)
+    R = bounds.error_rewards(backup, solved.found, solved.policy, solved.residual_bounds)
+    own = bounds.own_margin(backup, R, solved.policy)
+    scale, size, earns = maxima(
+        jnp.where(problem.ended, 0, backup.earned(R, solved.policy)),
+        jnp.abs(problem.answer(estimate.values, estimate.gain)),
+        backup.earned(turn.task.R, solved.policy) != 0,
+    )
+    # With no discount, the error problem's inequalities must hold outright, so it is solved with a margin. That also
+    # draws it to the longest episodes, over which gains too small to see could add up.
+    least = jnp.where(earns, bounds.underflow(problem.dtype), 0)
+    common = jnp.where(problem.episodic, jnp.maximum(plan.MARGIN * scale, least), 0)
+    R = jnp.where(problem.ended[:, None] & (R > -jnp.inf), 0, R + jnp.where(exempt, 0, (common + own)[:, None]))
+
+    loose = estimate.bound > (plan.TIGHT_BOUND * u * size if limits.tol is None else limits.tol / 2)
+    active = turn.task.active & loose & ~estimate.unbounded & (problem.episodic | ~estimate.cut_short)
+    # With a discount, a residual within this adds a few of the error problem's rewards to the bound.
+    target = jnp.where(problem.episodic, common / 2, 4 * problem.discount.complement * scale)
+    task = turn.task.next(R, solved.policy, active)._replace(target=target, seeks_cycles=jnp.array(False))
+    return Turn(
+        task, estimate, common + own, problem.answer_rounding(solved.found.largest_value, estimate.gain), turn.notes
+    )
+
+
+def sharpen(problem: Problem, turn: Turn, error: Round, residual_bounds: Array | None = None) -> Turn:
+    """Gives the estimate the bound that the error problem's values prove."""
+    w = problem.answer(error.values.high, error.values.gain)
+    proved = error.residual_bounds if residual_bounds is None else residual_bounds
+    sharp = bounds.sharp_bound(problem.horizon, w, proved, turn.margin)
+    sharp += turn.rounding + problem.answer_rounding(error.found.largest_value, error.values.gain)
+    bound = jnp.fmin(turn.estimate.bound, jnp.where(turn.task.active, sharp, jnp.inf))
+    return turn._replace(estimate=turn.estimate._replace(bound=bound))

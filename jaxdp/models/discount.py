@@ -1,0 +1,40 @@
+"""The discount, kept together with its distance from 1."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.models import inputs
+from jaxdp.numerics.arrays import is_traced
+from jaxdp.numerics.autodiff import overwrite
+
+
+class Discount(NamedTuple):
+    gamma: Any
+    complement: Any
+    """1 - gamma, taken before a Python float is rounded to the model's dtype, so that it keeps its own digits."""
+
+    @classmethod
+    def of(cls, gamma: Any) -> "Discount":
+        gamma = inputs.scalar("The discount gamma", gamma, 0, 1)
+        return cls(gamma, 1 - gamma)
+
+    @property
+    def least_complement(self) -> float:
+        """What is known before the program runs: a traced discount may be 1."""
+        return 0.0 if is_traced(self) else self.complement
+
+    @property
+    def horizon(self) -> Array:
+        """1 / (1 - gamma), the discounted number of steps in an episode that never ends."""
+        return 1 / self.complement
+
+    def cast(self, dtype: Any) -> tuple["Discount", Array]:
+        """The discount as finite arrays, and whether it is in range."""
+        valid = jnp.logical_and(self.gamma >= 0, self.complement >= 0)
+        return Discount(*(overwrite(jnp.asarray(x, dtype), ~valid, 0.5) for x in self)), valid
+
+    def at_most(self, complement: Array | float) -> "Discount":
+        """This discount, or 1 - `complement` if that is smaller."""
+        return Discount(jnp.minimum(self.gamma, 1 - complement), jnp.maximum(self.complement, complement))

@@ -1,0 +1,54 @@
+"""The one loop under every method, and the control flow that is built on it."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import jax
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from jaxdp.numerics.arrays import select
+
+State = TypeVar("State")
+Result = TypeVar("Result")
+
+
+def iterate(step: Callable[[State], State], state: State, until: Callable[[State], Array]) -> State:
+    """Takes steps from `state` until the condition holds, which may be at once."""
+    return lax.while_loop(lambda state: ~until(state), step, _varying_with(until(state), state))
+
+
+def _varying_with(flag: Array, state: State) -> State:
+    """Under `vmap`, gives every leaf the flag's batch axis. The compiler removes the rest.
+
+    JAX would find out which leaves vary by batching the step again and again, and each time every loop inside it.
+    """
+    return jax.tree.map(lambda x: lax.select(flag, x, x), state)
+
+
+def when(needed: Array, step: Callable[[State], State], state: State) -> State:
+    """One step if it is `needed`. Unlike `lax.cond`, this skips the step under `vmap` too, if no member needs it."""
+    return lax.cond(_in_any_member(needed), lambda: select(needed, step(state), state), lambda: state)
+
+
+@custom_vmap
+def _in_any_member(flag: Array) -> Array:
+    return flag
+
+
+_in_any_member.def_vmap(lambda _, __, flags: (_in_any_member(flags.any()), False))
+
+
+def fixed_point(update: Callable[[Array], Array], flags: Array, active: Array) -> Array:
+    """Applies a monotone update to a boolean array until it stops changing. Does nothing unless `active`."""
+
+    def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        new = update(state[0])
+        return new, (new != state[0]).any()
+
+    return iterate(step, (flags, active), until=lambda state: ~state[1])[0]
+
+
+def in_turn(run: Callable[[State], Result], steps: Sequence[Callable[[State, Result], State]], state: State) -> State:
+    """`state = step(state, run(state))` for each of the steps, with `run` traced and compiled only once."""
+    return lax.fori_loop(0, len(steps), lambda turn, state: lax.switch(turn, steps, state, run(state)), state)

@@ -1,0 +1,290 @@
+"""Every threshold and cost model of a solve: which stages run, with which linear solver, and for how long.
+
+A wrong choice here costs time or digits, or moves the line between an answer and a refusal. The constants that
+bounds rest on are not choices: they stand in `bounds.py`, and `docs/theory.md` derives them.
+
+A roundoff, u, is the largest relative error of one operation: 6e-8 in float32, and 1e-16 in float64.
+"""
+
+import dataclasses
+import math
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+
+class Structure(NamedTuple):
+    """What is known about a model from its shapes alone."""
+
+    terms: int
+    """How many roundings can add up in the sum over one row, in any order."""
+    dense: bool = False
+    """Whether the transitions are stored as a matrix."""
+    restricts: Literal["any policy", "actions", "never"] = "never"
+    """When copying out a policy's rows makes its sweeps cheaper than whole backups."""
+    table_entries: int | None = None
+    """How many numbers would store the transitions, if the model computes them and could store them instead."""
+    opaque: bool = False
+    """Whether only products can show that the model is linear."""
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The choices that shape a compiled program."""
+
+    tabulate: bool
+    """Whether to store the transitions that the model computes."""
+    linear: Literal["sweeps", "dense", "banded", "krylov"]
+    """The linear solver. All but "sweeps" are for chains on which sweeps may be slow."""
+    sweep_budget: int
+    """How many sweeps cost about as much as finishing by policy iteration. Switching after that many loses at most a
+    factor of 2, whichever method would have been the faster."""
+    trial_sweeps: int
+    """How many sweeps a linear solve tries first. They finish a well-mixed chain at almost no cost."""
+    long_horizon: bool
+    """Whether 1 / (1 - gamma) may be too large to serve as a checked linear solve's amplification."""
+    sharp: bool
+    """Whether the residual bound may be too loose, so that the sharp bound is worth compiling."""
+
+
+ONE_BACKUP = Plan(tabulate=False, linear="krylov", sweep_budget=0, trial_sweeps=0, long_horizon=False, sharp=False)
+"""For functions that read the model only once."""
+
+# Sizes
+
+MATRIX_STATES = 256
+"""Up to this many states, any chain is solved as a matrix: it takes half a megabyte, and a millisecond to invert."""
+TABLE_ENTRIES = 2**22
+"""The most computed transitions to store for a whole model: about 50 MB."""
+CHAIN_ENTRIES = 2**24
+"""The same for one policy, whose table is read far more often."""
+SCATTERED_ENTRIES = 2**21
+"""Up to this many flows are scattered at once, by one kernel. More go an outcome at a time, to save their copy."""
+MOST_BORDER = 16
+"""The most states to set aside from a band. Each costs one more banded solve in every factorisation."""
+CPU_CHUNK_BYTES = 2**23
+"""A CPU is fastest while the part of a batch that it works on stays in cache."""
+ACCELERATOR_CHUNK_BYTES = 2**30
+"""An accelerator needs enough work to fill it."""
+UNCHUNKED = 2
+"""A batch of up to this many chunks is taken whole. Cutting it up would cost more compiling than it saves."""
+CPU_ALONE_BYTES = 2**17
+"""A member that needs this much keeps a CPU busy alone, and then need not wait for the slowest of a chunk."""
+SHARED_MEMBER_BYTES = 2**15
+"""The most that a member counts for if its batch shares a matrix, whose product needs hundreds of columns."""
+
+
+def widest_band(n_states: int) -> int:
+    """The widest band worth factoring: well short of a full matrix, with factors of at most 50 million numbers."""
+    return 0 if n_states <= MATRIX_STATES else min(n_states // 8, max(2, 2**23 // n_states), MATRIX_STATES)
+
+
+def block_size(n: int) -> int:
+    """How many of n states to eliminate at once. A large matrix needs a wide product to hide the cost of reading it."""
+    return 1 if n <= 64 else 32 if n <= 1024 else 256
+
+
+def choose(n_states: int, structure: Structure, bandwidth: int | None) -> Plan:
+    """The plan for a model, at any discount."""
+    # Sweeps finish a grid in a few times its diameter, and Krylov steps do no better there.
+    without_direct = 500 + 16 * math.isqrt(n_states)
+    linear: Any
+    if structure.dense or n_states <= MATRIX_STATES:
+        linear, budget = "dense", n_states  # An inverse is 2 S^3 operations, and a sweep 2 S^2.
+    elif bandwidth:
+        linear, budget = "banded", min(4 * bandwidth**2, without_direct)
+    else:
+        linear, budget = "krylov", without_direct
+    return Plan(
+        tabulate=structure.table_entries is not None and structure.table_entries <= TABLE_ENTRIES,
+        linear=linear,
+        sweep_budget=max(budget, _LEAST_BUDGET),
+        # A failed trial adds an eighth to a direct solve. A well-mixed chain gains a bit or more with each sweep.
+        trial_sweeps=0 if budget <= _LEAST_BUDGET else min(max(budget // 8, 32), 128),
+        long_horizon=True,
+        sharp=True,
+    )
+
+
+def for_horizon(general: Plan, horizon: float, dtype: Any, *, has_tol: bool = True, direct: bool = False) -> Plan:
+    """The plan without what a known 1 / (1 - gamma) cannot need. A `direct` solve was asked for, and stays."""
+    u = float(np.finfo(dtype).eps) / 2
+    amplified = horizon * RESIDUAL_NOISE * u
+    leaner = dataclasses.replace(
+        general,
+        long_horizon=amplified >= (1 if dtype == np.float32 else linear_accuracy(dtype)),
+        sharp=has_tol or horizon * _WORST_ADVANTAGE * u > ACCEPTABLE_ERROR,
+    )
+    # Each sweep shrinks the residual by gamma or more, whatever the chain.
+    sure_sweeps = math.inf if horizon == math.inf else math.ceil(horizon * math.log(1 / u))
+    if direct or sure_sweeps > 2 * general.sweep_budget or amplified > linear_accuracy(dtype):
+        return leaner
+    return dataclasses.replace(leaner, linear="sweeps", trial_sweeps=int(sure_sweeps))
+
+
+# Value iteration and modified policy iteration
+
+_LEAST_BUDGET = 64
+"""However small the chain, policy iteration's fixed costs are those of this many sweeps."""
+SWEEPS_A_HALVING = 24
+"""What each halving of the span adds to the budget, so that a solve that is going well is not interrupted."""
+MOST_BACKUPS = 100_000
+"""The budget of a method that the user chose. If it has not finished by then, it never will in good time."""
+REGULARISED_ROUNDS = 5
+"""A soft policy changes in every round, so after a few its sweeps lose to policy iteration's quadratic convergence."""
+SHARED_BACKUPS = 6
+"""How many backups a batch of discounts shares at the start. They cost less than one round of the batch."""
+DAMPING = 0.875
+"""The share of each sweep that is taken where a periodic chain would otherwise go round for ever."""
+SPAN_NOISE = 8
+"""In roundoffs of the values, the span that one backup's few roundings are likely to leave."""
+FROZEN_BACKUPS = 8
+"""Backups in a row that fail to lower a span near rounding, before the values count as frozen."""
+FULL_ACCURACY = 32
+"""In roundoffs of the largest value, the likely error at which policy iteration could add little."""
+CANCELLED_ACCURACY = 1024
+"""The same where rewards cancel, so that their own rounding sets the error."""
+ITERATIVE_ACCURACY = 1e-12
+"""The same as a share, with no direct solve: the last digits of float64 would cost several whole solves."""
+STALLED = 0.999
+"""Sweeps whose change shrinks by less than this in a stride have stalled, if it is also small enough to be noise."""
+SWEEP_NOISE = 256
+"""In roundoffs, the most noise that each sweep of a correction is seen to add."""
+
+
+def useful_change(changing: Any) -> Any:
+    """As a share of the span, the change at which sweeps stop while this share of the policy is still changing."""
+    return changing**0.5 / 4
+
+
+def typical_accuracy(u: float) -> float:
+    """The most error beside a typical value, so that a heavy penalty in a few states leaves the others 4 or 11 digits."""
+    return max(4096 * u, 1e-11)
+
+
+class Schedule(NamedTuple):
+    """How many sweeps evaluate one policy in modified policy iteration."""
+
+    stride: int
+    """Between two tests of convergence."""
+    fewest: int
+    most: int
+    """While the policy is still changing."""
+
+
+def sweep_schedule(plan: Plan, n_states: int, n_actions: int, terms: int, restricted: bool) -> Schedule:
+    """Evaluating a policy closely is wasted while it still changes, but so is a backup for only a sweep or two."""
+    if not restricted:  # Each sweep reads the whole model, and can improve the policy as it goes.
+        return Schedule(1, plan.sweep_budget, plan.sweep_budget)
+    # A backup costs A sweeps, and copying long rows as much again. A test costs as much as a sweep of short rows,
+    # or several of a tiny chain.
+    fewest, most = (n_actions // 3, 3 * n_actions) if terms <= 10 else (2 * n_actions, 8 * n_actions)
+    stride = 16 if n_states * terms <= 1024 else 8 if terms <= 10 else 4 if terms <= 64 else 1
+    return Schedule(stride, fewest, min(most, plan.sweep_budget))
+
+
+# Policy iteration
+
+STEP_ACCURACY = 1e-7
+"""The most that one iterative evaluation is asked to shrink its residual by. The next round refines it."""
+FAST_REFINEMENT = 1 / 16
+"""If a step shrinks the residual by this, the next is worth waiting for before believing a small gain."""
+DOUBTFUL_GAIN = 32
+"""In units of noise, the gains that can take a policy back and forth for ever."""
+DOUBTFUL_ROUNDS = 6
+"""How many rounds may change the policy for such gains alone."""
+SPARE_ROUNDS = 1000
+"""A guard against cycling: a corridor needs one round for each state, and nothing seen needs this many more."""
+TIGHT_BOUND = 1024
+"""In roundoffs of the largest value, a residual bound that is not worth a second solve to sharpen."""
+_WORST_ADVANTAGE = 512
+"""In roundoffs of the largest value, the most rounding that an advantage has: a long row, between extreme values."""
+MARGIN = 1 / 32
+"""At a discount of 1, the share of its largest reward that the error problem adds to each, to absorb its rounding."""
+
+
+def least_complement(u: float) -> float:
+    """The least 1 - gamma at which the inverse for a chain that never ends still has a correct digit."""
+    return 16 * u
+
+
+def average_complement(u: float) -> float:
+    """The discount that makes any policy's system regular for average reward. A step keeps a quarter of the digits."""
+    return u**0.75
+
+
+# A discount of 1
+
+NO_GAIN = 32
+"""In roundoffs of a step's reward and change in value, the gain of a cycle that counts as 0. It leaves a margin over
+the rounding of the rewards, of the probabilities and of the search itself."""
+FAIR_BET = 4
+"""In roundoffs of their size, what terms that should cancel leave: each was rounded, weighted and added."""
+WORTHLESS = 16
+"""In roundoffs of the largest value, a value that counts as 0 when deciding where a policy stays for ever."""
+SWEPT_TIE = 1e-6
+"""The share of the largest value by which float32 sweeps can overshoot, which no discount then wears away."""
+RARE_JUMP = 1024
+"""A mean change within the noise hides one this many times as large only if that is rare."""
+
+
+def rare_chance(u: float) -> float:
+    """Actions that are left with more than this chance repeat too few times for a chance of u squared to add up."""
+    return u**0.5
+
+
+def second_order(u: float) -> float:
+    """The share of the largest value that is left when a few roundoffs meet a few roundoffs."""
+    return (8 * u) ** 2
+
+
+def climbing(u: float, noise: Any, largest_value: Any) -> Any:
+    """A residual that is neither noise nor a small part of what `least_complement` takes from the largest value."""
+    return 4 * noise + least_complement(u) * largest_value / 1024
+
+
+def free_tie(u: float) -> float:
+    """The share of the largest value below which a free move ties, or it would chase the last bit along ever longer
+    routes. It lies midway between one float's digits and two floats'."""
+    return u**1.5
+
+
+def shaping_share(u: float) -> float:
+    """The most of a state's own rewards that the rounding of a shaping potential may explain: their last digits."""
+    return u**0.7
+
+
+def real_gain(n_states: int) -> int:
+    """In units of the residual and its noise, a gain that the values' error cannot explain along a cycle of S steps."""
+    return max(1024, 4 * n_states)
+
+
+# Linear solves
+
+RESIDUAL_AIM = 8
+"""In roundoffs of the solution, the residual to aim for: that of a few operations."""
+RESIDUAL_NOISE = 64
+"""In the same unit, the most that rounding explains."""
+FIRST_KRYLOV_STEPS = 64
+"""The steps before BiCGStab's first restart. They double while progress is slow."""
+MIXING_SWEEPS = 16
+"""How many more sweeps than the solve took a probe may take, since its vector can hold more of the slower modes."""
+SLOW_MODE_SHARE = 1e-2
+"""An irregular vector holds about 1 / sqrt(S) of any one mode. A probe looks for slow modes down to this share of that."""
+
+
+def linear_accuracy(dtype: Any) -> float:
+    """The relative error at which a derivative or an occupancy fails: about half of the dtype's digits."""
+    return 1e-3 if dtype == np.float32 else 1e-8
+
+
+# Success, when no tolerance is given. The manual promises these.
+
+ACCEPTABLE_ERROR = 1e-3
+"""The largest bound, as a share of the largest value."""
+ACCEPTABLE_CANCELLED = 1e-5
+"""Or where rewards cancel, of the largest reward over the horizon."""
+ACCEPTABLE_INDUCTION = 4e-3
+"""The likely error of backward induction, as a share of the largest value. No later stage can refine it."""

@@ -1,0 +1,85 @@
+"""A user's call: checks its arguments, runs the stages, and raises if a plain call failed."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxdp.backups.base import Backup
+from jaxdp.methods import modified_policy_iteration
+from jaxdp.models import checks, inputs
+from jaxdp.models.base import Model
+from jaxdp.models.discount import Discount
+from jaxdp.models.prepared import plan_for
+from jaxdp.numerics.arrays import is_traced
+from jaxdp.numerics.memory import MAX_INDEX, require_memory
+from jaxdp.solvers import stages
+from jaxdp.solvers.failure import raise_if_failed
+from jaxdp.solvers.log import require_host, without_padding
+from jaxdp.solvers.problem import Limits, Problem
+from jaxdp.solvers.solution import Solution
+
+# The result, and what the loops of the two stages carry.
+_HISTORY_COPIES = 6
+# Inside `jit` even a constant is traced, which shows that the call is not plain.
+_constant = jax.jit(lambda: 0)
+
+
+class Options(NamedTuple):
+    """The keywords of the public solvers."""
+
+    tol: ArrayLike | None = None
+    max_iter: ArrayLike | None = None
+    init: ArrayLike | None = None
+    history: int = 0
+    progress: bool = False
+    allow_unconverged: bool = False
+    sweeps: ArrayLike | None = None
+    init_policy: Array | None = None
+
+
+def run(
+    criterion: type[Problem],
+    mdp: Model,
+    backup: Backup,
+    discount: Discount,
+    options: Options,
+    method: stages.Method | None = modified_policy_iteration.run,
+) -> Solution:
+    """Solves by `method` and then, if that is not enough, by policy iteration. With no method, by that alone."""
+    checks.require_model(mdp)
+    limits, start, history = _checked(mdp, options)
+    plain = not is_traced(mdp, backup, discount, limits, start, _constant())
+    # The programs of a plain call serve every discount. Under a transform, a concrete one is part of the program.
+    plan = plan_for(mdp, None if plain else discount, has_tol=limits.tol is not None, direct=method is None)
+    # A failure that will be raised keeps its last iterate.
+    call = stages.Call(criterion, mdp, mdp._checked, plan, backup, discount, limits, options.allow_unconverged or plain)
+    static: Any = {"method": method, "history": history, "progress": bool(options.progress)}
+    if plain and method:
+        solution, needed, estimate = stages.first(call, start, **static)
+        if needed:
+            del solution  # Its tables are as large as the next one's.
+            solution = stages.second(call, estimate)
+    else:
+        solution = stages.both(call, start, **static)
+    raise_if_failed(solution, mdp, limits.tol, options.allow_unconverged)
+    if history and not plain and jax.config.jax_debug_nans:  # type: ignore[attr-defined]
+        return without_padding(solution)
+    return solution
+
+
+def _checked(mdp: Model, options: Options) -> tuple[Limits, stages.Start, int]:
+    limits = Limits(
+        None if options.tol is None else inputs.scalar("tol", options.tol, 0, jnp.inf),
+        inputs.limit("max_iter", MAX_INDEX if options.max_iter is None else options.max_iter),
+        None if options.sweeps is None else inputs.limit("sweeps", options.sweeps),
+    )
+    if history := inputs.count("history", options.history, least=0):
+        size = _HISTORY_COPIES * history * (mdp.n_states + 1) * mdp.dtype.itemsize
+        require_memory(size, f"A history of {history:,} iterations", "Ask for fewer.", mdp)
+    if options.progress:
+        require_host()
+    init = None if options.init is None else inputs.values("init", options.init, mdp.n_states)
+    return limits, stages.Start(init, options.init_policy), history

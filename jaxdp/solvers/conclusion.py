@@ -1,0 +1,68 @@
+"""From the last estimate to a `Solution`: its status, and its derivatives or NaN."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp import bounds, plan
+from jaxdp.models.policy import mean_size
+from jaxdp.numerics.arrays import is_float, maxima
+from jaxdp.solvers.derivative import Root, differentiable
+from jaxdp.solvers.problem import Estimate, Limits, Problem
+from jaxdp.solvers.solution import Solution, Status, blanked_unless
+
+
+def conclude(
+    problem: Problem,
+    limits: Limits,
+    estimate: Estimate,
+    valid: Array,
+    keep_last: Array | bool,
+    last: Array | bool = True,
+) -> Solution:
+    """`last` says that no other stage follows."""
+    constant, backup = lax.stop_gradient(problem), problem.backup
+    answer = constant.answer(estimate.values, estimate.gain)
+    status, bound, finite = _judge(constant, limits, estimate, answer, valid)
+    ok = (status == Status.CONVERGED) | (keep_last & (status <= Status.PRECISION) & finite)
+    log = estimate.log.record(answer, bound, new=False, last=last)
+
+    values, gain = constant.whole(estimate.values, estimate.gain)
+    # A failed member goes on with harmless numbers, so that nothing it shares with the others meets a NaN.
+    root = Root(*(jnp.where(ok, x, 0) for x in (values, jnp.full_like(values, gain), estimate.advantage)))
+    policy = jnp.where(ok, estimate.policy, 0)
+    root = differentiable(problem, root, policy, ok)
+
+    value, gain = problem.reported(root.values, root.gain)
+    solution = Solution(
+        value=value,
+        policy=backup.policy(root.advantage) if is_float(policy) else policy,
+        advantage=root.advantage,
+        error_bound=bound,
+        iterations=log.iterations,
+        status=status,
+        history=log.history,
+        log_policy=backup.log_policy(root.advantage),
+        gain=gain,
+    )
+    return blanked_unless(ok, solution, (problem.prepared.inputs, problem.discount.gamma, backup))
+
+
+def _judge(problem: Problem, limits: Limits, estimate: Estimate, answer: Array, valid: Array) -> tuple[Array, ...]:
+    """The status, the bound to report, and whether the answer is finite."""
+    prepared, policy = problem.prepared, estimate.policy
+    cancelled = plan.ACCEPTABLE_CANCELLED * mean_size(prepared.R, policy)
+    if prepared.reward_error is not None:  # Rewards can also cancel within one action.
+        cancelled += plan.FAIR_BET * mean_size(prepared.reward_error, policy)
+    size, cancelled = maxima(jnp.abs(answer), cancelled)
+    steps = jnp.where(problem.episodic, len(answer), problem.horizon)
+    bound = bounds.rounded_up(estimate.bound, jnp.where(size > 0, steps, 0))
+    if limits.tol is None:
+        acceptable = jnp.maximum(plan.ACCEPTABLE_ERROR * size, jnp.where(problem.episodic, 1, steps) * cancelled)
+        success = ~estimate.cut_short & (bound <= acceptable)
+    else:
+        success = bound <= limits.tol
+    success &= (bound < jnp.inf) & (size < jnp.inf)
+    status = jnp.where(estimate.cut_short, Status.MAX_ITER, Status.PRECISION)
+    status = jnp.where(estimate.unbounded, Status.UNBOUNDED, jnp.where(success, Status.CONVERGED, status))
+    status = jnp.where(valid, status, Status.INVALID).astype(jnp.int32)
+    return status, jnp.where(status <= Status.PRECISION, jnp.fmin(bound, jnp.inf), jnp.inf), size < jnp.inf

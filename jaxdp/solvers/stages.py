@@ -1,0 +1,179 @@
+"""The stages of a solve: backups while they pay, and then policy iteration if it is needed.
+
+A plain call runs `first` and `second` as programs of their own, so it compiles the second only when it comes to it.
+Under a transform, `both` chains them on the device.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp import plan
+from jaxdp.backups.base import Backup
+from jaxdp.backups.expectation import Expectation
+from jaxdp.linear.chain import working_bytes
+from jaxdp.methods import modified_policy_iteration, value_iteration
+from jaxdp.methods.iterates import Progress, Setting
+from jaxdp.models.base import Model
+from jaxdp.models.discount import Discount
+from jaxdp.models.policy import normalised
+from jaxdp.models.prepared import prepare
+from jaxdp.numerics.arrays import is_float, largest, shapes_of
+from jaxdp.numerics.batching import knowing_batch, where_needed
+from jaxdp.numerics.memory import MAX_INDEX
+from jaxdp.numerics.sharding import compiled
+from jaxdp.solvers.conclusion import conclude
+from jaxdp.solvers.log import Log
+from jaxdp.solvers.problem import Estimate, Limits, Problem
+from jaxdp.solvers.solution import Solution
+
+Method = Callable[[Problem, Setting], tuple[Estimate, Array]]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """What both stages need of a call."""
+
+    criterion: type[Problem] = dataclasses.field(metadata={"static": True})
+    model: Model
+    checked: Any
+    plan: plan.Plan
+    backup: Backup
+    discount: Discount
+    limits: Limits
+    keep_last: Array | bool
+    """Whether a solve that falls short returns its last iterate."""
+
+
+class Start(NamedTuple):
+    values: Array | None
+    policy: Array | None
+
+
+@compiled("method", "history", "progress")
+def first(
+    call: Call, start: Start, *, method: Method, history: int, progress: bool
+) -> tuple[Solution, Array, Estimate]:
+    """The solution after the first stage, whether the second is needed, and what that would start from."""
+    problem, limits, valid = _pose(call)
+    estimate, needed, valid = _back_up(problem, limits, valid, start, method, history, progress)
+    solution = conclude(problem, limits, estimate, valid, call.keep_last, last=~needed)
+    return solution, needed, estimate._replace(advantage=None)  # type: ignore[arg-type]
+
+
+@compiled()
+def second(call: Call, estimate: Estimate) -> Solution:
+    problem, limits, valid = _pose(call)
+    estimate = problem.for_search().finish(limits, estimate._replace(advantage=problem.prepared.R), valid)
+    return conclude(problem, limits, estimate, valid, call.keep_last)
+
+
+@compiled("method", "history", "progress")
+def both(call: Call, start: Start, *, method: Method | None, history: int, progress: bool) -> Solution:
+    problem, limits, valid = _pose(call)
+    constant = lax.stop_gradient(problem).for_search()
+    estimate, needed, valid = _back_up(constant, limits, valid, lax.stop_gradient(start), method, history, progress)
+    member_bytes = working_bytes(problem.prepared)
+    estimate = where_needed(_finish, needed, estimate, (constant, limits), lambda _: member_bytes)
+    return conclude(problem, limits, estimate, valid, call.keep_last)
+
+
+@jax.jit  # So that `where_needed` traces it once.
+def _finish(needed: Array, estimate: Estimate, given: tuple[Problem, Limits]) -> Estimate:
+    problem, limits = given
+    return problem.finish(limits, estimate, needed)
+
+
+def _pose(call: Call) -> tuple[Problem, Limits, Array]:
+    """The problem and the limits in the model's dtype, and whether all input is valid."""
+    prepared = prepare(call.model, call.checked, call.plan)
+    discount, valid = call.discount.cast(prepared.R.dtype)
+    backup, allowed = call.backup.bind(prepared)
+    valid &= allowed if call.checked else allowed & prepared.valid()
+    tol, *counts = lax.stop_gradient(call.limits)
+    counts = jax.tree.map(lambda x: jnp.asarray(x, jnp.int32), counts)
+    limits = Limits(None if tol is None else jnp.asarray(tol, prepared.R.dtype), *counts)
+    for setting, least in zip(limits, (0, 1, 1), strict=True):
+        valid &= True if setting is None else setting >= least
+    return call.criterion(prepared, backup, discount, prepared.terminal), limits, valid
+
+
+def _back_up(
+    problem: Problem, limits: Limits, valid: Array, start: Start, method: Method | None, history: int, progress: bool
+) -> tuple[Estimate, Array, Array]:
+    """The first stage, from the user's starting point. Also says whether the second is needed, and all is valid."""
+    (values, policy), prepared = start, problem.prepared
+    log = Log.empty(history, prepared.R[:, 0], progress)
+    if values is not None:
+        values = jnp.where(prepared.terminal, 0, values.astype(problem.dtype))
+        values = jnp.where(largest(values) < jnp.inf, values, 0)
+    if policy is not None:
+        policy, allowed = normalised(policy, prepared)
+        valid &= allowed
+    # Policy iteration can start from actions. Any other policy is evaluated first, and the solve starts from its values.
+    if policy is not None and (method or is_float(policy)):
+        brief = Limits(None, jnp.int32(MAX_INDEX) if limits.sweeps is None else limits.sweeps)
+        how = modified_policy_iteration.run if limits.sweeps is None else value_iteration.run
+        evaluated = _run(
+            how,
+            problem.changed(backup=Expectation(policy)),
+            brief,
+            values,
+            Log.empty(0, prepared.R[:, 0], False),
+            valid,
+        )
+        values, policy = evaluated[0].values, None
+    if method is None:
+        return _unproved(problem, values, policy, log), valid, valid
+    estimate, good = _run(method, problem, limits, values, log, valid)
+    # An episodic solve has no bound, and no policy that is sure to end, until policy iteration has looked.
+    return estimate, valid & ~good & (problem.episodic | ~estimate.cut_short), valid
+
+
+def _unproved(problem: Problem, values: Array | None, policy: Array | None, log: Log) -> Estimate:
+    """Where policy iteration starts if it runs alone: from the given policy, or else the greedy one."""
+    R, no = problem.prepared.R, jnp.array(False)
+    v = jnp.zeros_like(R[:, 0]) if values is None else problem.centred(values)
+    policy = problem.backup.policy(R if values is None else problem.action_values(v)) if policy is None else policy
+    return Estimate(v, jnp.zeros((), R.dtype), R, policy, jnp.array(jnp.inf, R.dtype), log, no, no)
+
+
+def _run(
+    method: Method, problem: Problem, limits: Limits, init: Array | None, log: Log, active: Array
+) -> tuple[Estimate, Array]:
+    """Runs a method in the way that suits the batch, if there is one."""
+    shapes, table_bytes = shapes_of(problem.prepared), 3 * problem.prepared.R.nbytes
+
+    def member_bytes(batched: Any) -> int:
+        if shapes.shares_matrix(batched[0].prepared):
+            return min(table_bytes, plan.SHARED_MEMBER_BYTES)
+        return table_bytes + sum(leaf.size for leaf in jax.tree.leaves(shapes.model)) * shapes.R.dtype.itemsize
+
+    setting = Setting(limits, init, Progress.none(problem, log), active, problem.prepared.model._approximate())
+    return knowing_batch(partial(_run_member, method), problem, setting, member_bytes=member_bytes)
+
+
+def _run_member(method: Method, batched: Any, problem: Problem, setting: Setting) -> tuple[Estimate, Array]:
+    if not (batched and problem.prepared.shares_matrix(batched[0].prepared)):
+        return method(problem, setting._replace(shared=None))
+    chosen_by_us = method is modified_policy_iteration.run and setting.limits.sweeps is None
+    if chosen_by_us and setting.init is None and not any(jax.tree.leaves((batched[0].prepared, batched[0].backup))):
+        setting = setting._replace(init=_shared_start(problem))
+    return method(problem, setting)
+
+
+def _shared_start(problem: Problem) -> Array:
+    """A start for a batch of discounts. Undiscounted backups come closest for those that need the most digits."""
+    one = Discount(jnp.ones((), problem.dtype), jnp.zeros((), problem.dtype))
+
+    def back_up(_: Array, v: Array) -> Array:
+        v = problem.backup.value(problem.backup.action_values(problem.prepared, one, v))
+        return v - jnp.where(problem.prepared.has_terminal, 0, v[0])
+
+    return lax.fori_loop(0, plan.SHARED_BACKUPS, back_up, jnp.zeros_like(problem.prepared.R[:, 0]))
