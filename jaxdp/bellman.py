@@ -114,7 +114,7 @@ def state_values(q: ArrayLike, policy: ArrayLike | None = None) -> Float[Array, 
     if table.ndim != 2:
         raise ValueError(f"q must have shape [S, A], but has shape {table.shape}.")
     if policy is None:
-        return Maximum().value(table)
+        return policy_mean(table, Maximum().policy(table))
     policy = as_policy(policy, (table.shape[0], table.shape[1]))
     with eagerly_if_concrete(table, policy):
         # A row of zeros may be a terminal state, where a policy can hold anything.

@@ -181,7 +181,7 @@ def sweep_schedule(plan: Plan, n_states: int, n_actions: int, terms: int, restri
     # A backup costs A sweeps, and copying long rows as much again. A test costs as much as a sweep of short rows,
     # or several of a tiny chain.
     fewest, most = (n_actions // 3, 3 * n_actions) if terms <= 10 else (2 * n_actions, 8 * n_actions)
-    stride = 16 if n_states * terms <= 1024 else 8 if terms <= 10 else 4 if terms <= 64 else 1
+    stride = 16 if n_states * terms <= 1024 else 4 if terms <= 64 else 1
     return Schedule(stride, fewest, min(most, plan.sweep_budget))
 
 

@@ -52,10 +52,3 @@ def dtype(request):
 def x64():
     with jax.enable_x64(True):
         yield
-
-
-@pytest.fixture(autouse=True, scope="module")
-def drop_compiled_programs():
-    """Each program maps hundreds of memory regions, and a process may have only so many."""
-    yield
-    jax.clear_caches()

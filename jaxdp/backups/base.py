@@ -65,8 +65,13 @@ class Backup(ABC):
         """What a policy from `policy` or `improve` gets."""
         return policy_mean(q, policy)
 
+    def apply(self, q: Float[Array, "S A"]) -> tuple[Float[Array, " S"], Policy]:
+        """The backed-up values, and the policy that attains them."""
+        policy = self.policy(q)
+        return self.earned(q, policy), policy
+
     def value(self, q: Float[Array, "S A"]) -> Float[Array, " S"]:
-        return self.earned(q, self.policy(q))
+        return self.apply(q)[0]
 
     def log_policy(self, q: Float[Array, "S A"]) -> Float[Array, "S A"] | None:
         """What a `Solution` reports under that name."""

@@ -4,7 +4,7 @@ from jax import Array
 
 from jaxdp.backups.base import Backup
 from jaxdp.models.policy import Policy
-from jaxdp.numerics.arrays import first_largest
+from jaxdp.numerics.arrays import first_largest, row_maxima
 
 
 class Maximum(Backup):
@@ -12,6 +12,9 @@ class Maximum(Backup):
 
     def policy(self, q: Array) -> Policy:
         return first_largest(q, axis=1)
+
+    def apply(self, q: Array) -> tuple[Array, Policy]:
+        return row_maxima(q)
 
     def sweep(self, advantage: Array, residual: Array, policy: Policy, future: Array) -> Array:
         """A sweep that has every action's future at hand may as well improve the policy."""

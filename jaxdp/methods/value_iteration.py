@@ -14,8 +14,7 @@ from jaxdp.solvers.problem import Estimate, Problem
 
 def back_up(problem: Problem, v: Array, q: Array, progress: Progress) -> Iterate:
     """T v and the greedy policy, from the action values of v."""
-    policy = problem.backup.policy(q)
-    values = problem.backup.earned(q, policy)
+    values, policy = problem.backup.apply(q)
     span = bounds.span(problem.prepared, problem.backup, v, q, values)
     return Iterate(v, q, values, policy, span, progress.after(problem, values, span))
 

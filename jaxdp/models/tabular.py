@@ -1,5 +1,6 @@
 """What the models that can list their outcomes have in common: every pass is a sum over them."""
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Callable
@@ -43,12 +44,12 @@ def sum_outcomes(term: Term, columns: Columns, n_rows: int, n_outcomes: int, wri
 
     def part(outcomes: Outcomes) -> Array:
         terms = term(outcomes)
-        return jnp.stack(row_totals(*jnp.broadcast_arrays(*terms))) if isinstance(terms, tuple) else terms.sum(-1)
+        return jnp.stack([x.sum(-1) for x in terms]) if isinstance(terms, tuple) else terms.sum(-1)
 
     if written_out and n_outcomes <= WRITTEN_OUT:
-        if isinstance(first := term(columns(0, 1)), tuple):
-            return part(columns(0, n_outcomes))
-        return sum((part(columns(k, 1)) for k in range(1, n_outcomes)), first[..., 0])
+        if isinstance(terms := term(columns(0, n_outcomes)), tuple):  # Written out, each sum would gather for itself.
+            return jnp.stack(row_totals(*terms))
+        return functools.reduce(jnp.add, (part(columns(k, 1)) for k in range(n_outcomes)))
     width = block_width(n_rows, n_outcomes)
     if width == n_outcomes:
         return part(columns(0, width))

@@ -136,6 +136,17 @@ def maxima(*arrays: Array) -> tuple[Array, ...]:
     return tuple(jnp.where(spoilt, jnp.nan, x) if is_float(x) else x for x in greatest)
 
 
+def _first_greater(a: tuple, b: tuple) -> tuple:
+    return lax.max(a[0], b[0]), lax.select((a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1])), a[1], b[1])
+
+
+def row_maxima(table: Array) -> tuple[Array, Array]:
+    """The greatest entry of each row, or NaN if it holds one, and the first column that has it."""
+    columns = lax.broadcasted_iota(jnp.int32, table.shape, 1)
+    starts = np.array(-np.inf, table.dtype), np.int32(table.shape[1] - 1)
+    return lax.reduce((table, columns), starts, _first_greater, (1,))
+
+
 @jax.custom_jvp
 def row_totals(*tables: Array) -> tuple[Array, ...]:
     """The sums over the last axis of arrays of one shape, which are added up one term after another."""

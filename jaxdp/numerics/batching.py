@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxdp.numerics.arrays import is_spread, select, take
+from jaxdp.numerics.memory import make_room_for_a_program
 from jaxdp.numerics.modes import plain_modes
 from jaxdp.plan import ACCELERATOR_CHUNK_BYTES, CPU_ALONE_BYTES, CPU_CHUNK_BYTES, UNCHUNKED
 
@@ -134,6 +135,7 @@ def knowing_batch(fn: Callable[..., State], *args: Any, member_bytes: Callable[[
     @run.def_vmap
     @plain_modes()
     def run_batch(n: int, batched: Any, *args: Any) -> tuple[State, Any]:
+        make_room_for_a_program()  # Each size of batch is another.
         member = jax.jit(partial(fn, batched))  # Traced once, whatever the sizes of chunk.
 
         def in_chunks(size: int, *args: Any) -> State:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import jax
 from jax.sharding import PartitionSpec
 
+from jaxdp.numerics.memory import make_room_for_a_program
 from jaxdp.numerics.modes import plain_modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -21,6 +22,7 @@ def compiled(*static: str) -> Callable[[Function], Function]:
     def decorate(fn: Function) -> Function:
         @functools.wraps(fn)
         def partitioned(*args: Any, **keywords: Any) -> Any:
+            make_room_for_a_program()  # This line runs only when a new one is traced.
             meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
             mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
             if mesh is None:
