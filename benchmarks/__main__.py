@@ -15,7 +15,9 @@ def main() -> int:
     choices = f"Workloads: {', '.join(WORKLOADS)}. Extras: {', '.join(extras.EXTRAS)}."
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__, epilog=choices)
     parser.add_argument("names", nargs="*", help="the workloads, or the extras, to run (default: all)")
-    parser.add_argument("--extras", action="store_true", help="gradients, latency and large models, on the CPU")
+    parser.add_argument(
+        "--extras", action="store_true", help="compilation, gradients, latency and large models, on the CPU"
+    )
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the size of every model")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-peers", action="store_true", help="time jaxdp alone")

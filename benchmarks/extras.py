@@ -1,4 +1,4 @@
-"""The measurements that need no peer: gradients, latency, large models and growth."""
+"""The measurements that need no peer: compilation, gradients, latency, large models and growth."""
 
 import functools
 import sys
@@ -13,6 +13,7 @@ import jaxdp
 from benchmarks import markdown, ours, workloads
 from benchmarks.markdown import ratio, seconds, size, target
 from benchmarks.measure import Row, isolated, median_time, peak_memory, reset_peak_memory, timed
+from benchmarks.waiting import waiting
 from benchmarks.workloads import Case
 
 # Life: the experiment's issuing rule, the value of the empty state, and the mean return. The model is that of
@@ -160,7 +161,7 @@ def growth(seed: int, scale: float) -> Lines:
 
 
 EXTRAS: dict[str, Callable[[int, float], Lines]] = {
-    extra.__name__: extra for extra in (gradient, latency, large_garnet, million, de_moor, long_row, growth)
+    extra.__name__: extra for extra in (waiting, gradient, latency, large_garnet, million, de_moor, long_row, growth)
 }
 
 

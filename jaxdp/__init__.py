@@ -29,6 +29,7 @@ from jaxdp.models.dense import MDP
 from jaxdp.models.event import EventMDP
 from jaxdp.models.operator import OperatorMDP
 from jaxdp.models.placement import shard
+from jaxdp.models.ragged import RaggedMDP
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.solvers.solution import History, Solution, SolveError, Status
 
@@ -38,6 +39,7 @@ __all__ = [
     "History",
     "Model",
     "OperatorMDP",
+    "RaggedMDP",
     "Solution",
     "SolveError",
     "SparseMDP",

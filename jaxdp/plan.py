@@ -160,7 +160,7 @@ def useful_change(changing: Any) -> Any:
 
 
 def typical_accuracy(u: float) -> float:
-    """The most error beside a typical value, so that a heavy penalty in a few states leaves the others 4 or 11 digits."""
+    """The most error beside a typical value: a heavy penalty in a few states must leave the others 4 or 11 digits."""
     return max(4096 * u, 1e-11)
 
 
@@ -272,7 +272,7 @@ FIRST_KRYLOV_STEPS = 64
 MIXING_SWEEPS = 16
 """How many more sweeps than the solve took a probe may take, since its vector can hold more of the slower modes."""
 SLOW_MODE_SHARE = 1e-2
-"""An irregular vector holds about 1 / sqrt(S) of any one mode. A probe looks for slow modes down to this share of that."""
+"""An irregular vector holds about 1 / sqrt(S) of any one mode. A probe looks down to this share of that."""
 
 
 def linear_accuracy(dtype: Any) -> float:

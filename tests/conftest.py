@@ -1,9 +1,10 @@
 """Settings for the whole suite.
 
-Nearly all of its time is compilation. So by default programs are compiled with little optimisation, and the
-largest tables run a subset that covers each row and column. `pytest --full` does neither, and takes hours.
+Nearly all of its time is compilation. So by default the largest tables run a subset that covers each row and column.
+`pytest --full` runs them whole.
 """
 
+import gc
 import os
 
 import jax
@@ -13,17 +14,31 @@ import pytest
 jax.config.update("jax_numpy_rank_promotion", "raise")
 os.environ["MPLBACKEND"] = "Agg"
 OPTIONAL = {"gymnasium", "matplotlib", "optax", "pandas"}
+# The tests of one file run in one process, to share compiled programs. So do these files.
+SHARES_PROGRAMS_WITH = {"test_cycles": "test_solver_table", "test_docs": "test_examples"}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run every table entry, fully optimised")
+    parser.addoption("--full", action="store_true", help="run every table entry")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """Shares the whole suite between two processes, unless `-n` says otherwise or they would share a GPU."""
+    unset = getattr(config.option, "numprocesses", 0) is None and not hasattr(config, "workerinput")
+    if unset and not config.option.file_or_dir and not config.option.usepdb and jax.default_backend() == "cpu":
+        config.option.numprocesses, config.option.dist = 2, "loadgroup"
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: runs only with --full")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(SHARES_PROGRAMS_WITH.get(item.path.stem, item.path.stem)))
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
@@ -52,3 +67,10 @@ def dtype(request):
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture(autouse=True)
+def freeze_the_heap():
+    """JAX's caches hold millions of objects, which Python would search for garbage again and again."""
+    gc.collect()
+    gc.freeze()

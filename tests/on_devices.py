@@ -47,7 +47,7 @@ def check_model(mdp):
 
 
 def check_batch(mesh):
-    """Half of the members need the careful phase."""
+    """Half of the members need policy iteration."""
     arrays, gammas = chain("queue", 40).astype(np.float32), np.float32([0.5, 0.999, 0.999, 0.5] * 2)
     split = jax.make_array_from_callback((8,), NamedSharding(mesh, PartitionSpec("x")), gammas.__getitem__)
     mdp = build("dense", arrays)
@@ -94,7 +94,6 @@ def main(what):
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_disable_most_optimizations", True)
     what, *cluster = sys.argv[1:]
     if cluster:
         jax.distributed.initialize(cluster[0], 2, int(cluster[1]), coordinator_bind_address=cluster[0])

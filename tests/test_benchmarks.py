@@ -16,7 +16,7 @@ from benchmarks.tables import Tables
 
 
 def run(*arguments: str) -> str:
-    settings = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "JAX_PLATFORMS": "cpu"}
+    settings = {"JAX_PLATFORMS": "cpu"}
     done = subprocess.run(
         [sys.executable, "-m", *arguments],
         cwd=Path(__file__).parents[1],

@@ -65,7 +65,7 @@ def check(mdp, arrays, gamma, accuracy):
     error = np.abs(solution.value - v).max()
     assert error <= solution.error_bound + 1e-11 * np.abs(v).max()  # The reference rounds too.
     assert error <= accuracy * np.abs(v).max()
-    assert np.abs(slope.sum(1) - visits).sum() <= 50 * accuracy * visits.sum()
+    assert np.abs(slope.sum(1) - visits).sum() <= accuracy * visits.sum()
 
 
 @jax.jit
@@ -107,9 +107,9 @@ def test_slow_chains_with_no_band(kind, dtype):
 @pytest.mark.parametrize(
     ("kind", "name", "width"),
     [
-        ("sparse", "queue", 1),
+        pytest.param("sparse", "queue", 1, marks=pytest.mark.full),
         ("sparse", "wide", 6),
-        ("event", "cycle", 1),
+        pytest.param("event", "cycle", 1, marks=pytest.mark.full),
         ("sparse", "restart", 2),
         ("sparse", "shuffled", 1),
     ],

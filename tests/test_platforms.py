@@ -21,7 +21,7 @@ def test_one_trace_lowers_to_each_platforms_own_branches():
         return bool(re.search(r"call @_solve_by_halves", text))
 
     def finishes_all_at_once(text):
-        return bool(re.search(r"func.func private @finish.*tensor<64x5000x2xf32>", text))
+        return bool(re.search(r"func.func private @_finish.*tensor<64x5000x2xf32>", text))
 
     assert (solves_by_halves(on_cpu), finishes_all_at_once(on_cpu)) == (False, False)
     assert (solves_by_halves(on_cuda), finishes_all_at_once(on_cuda)) == (True, True)

@@ -106,11 +106,11 @@ def losses(name, kind):
     return loss, expected
 
 
-def table(shift):
+def table(shift, only_if_full=()):
     """All functions on all kinds, of which each function by default takes one kind in turn."""
     for i, name in enumerate(FUNCTIONS):
         for j, kind in enumerate(KINDS):
-            chosen = (i + shift) % len(KINDS) == j
+            chosen = (i + shift) % len(KINDS) == j and name not in only_if_full
             yield pytest.param(name, kind, marks=[] if chosen else [pytest.mark.full])
 
 
@@ -142,7 +142,11 @@ def test_jit_of_scan_of_vmap_of_grad(name, kind):
     assert products or kind != "dense"
 
 
-@pytest.mark.parametrize(("name", "kind"), list(table(2)))
+# The derivative rule does not depend on the method that found the solution.
+METHODS = ("value_iteration", "policy_iteration", "generalised", "direct", "iterative")
+
+
+@pytest.mark.parametrize(("name", "kind"), list(table(2, only_if_full=METHODS)))
 def test_jacfwd_and_hessian(name, kind, x64):
     loss, expected = losses(name, kind)
 

@@ -1,10 +1,8 @@
 """What every backup is."""
 
-import dataclasses
 from abc import ABC, abstractmethod
-from typing import ClassVar, Self, dataclass_transform
+from typing import ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
@@ -14,10 +12,10 @@ from jaxdp.models.discount import Discount
 from jaxdp.models.policy import Policy, mean_size, policy_mean
 from jaxdp.models.prepared import Prepared
 from jaxdp.numerics.arrays import is_float, pick, roundoff
+from jaxdp.numerics.records import Record
 
 
-@dataclass_transform(frozen_default=True)
-class Backup(ABC):
+class Backup(Record, ABC):
     """A Bellman operator, T v = value(R + future(v)). Each subclass is a frozen dataclass, and a pytree of its fields.
 
     Bounds assume that `value` and `future` are monotone, that adding c to every q adds c to `value`, and that adding c
@@ -30,9 +28,6 @@ class Backup(ABC):
     """Whether mixing actions earns something beyond their rewards, as entropy does."""
     risk_neutral: ClassVar[bool] = True
     """Whether `future` is the mean. One that is not must provide all three methods on outcomes."""
-
-    def __init_subclass__(cls) -> None:
-        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
     def bind(self, prepared: Prepared) -> tuple[Self, Array]:
         """The backup made to fit a model, and whether its parameters are valid."""

@@ -1,7 +1,5 @@
 """The entropy-regularised backup."""
 
-import dataclasses
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -32,8 +30,7 @@ class SoftMaximum(Backup):
     def bind(self, prepared: Prepared) -> tuple["SoftMaximum", Array]:
         temperature = jnp.asarray(self.temperature, prepared.R.dtype)
         valid = (temperature > 0) & (temperature < jnp.inf)
-        bound = dataclasses.replace(self, temperature=overwrite(temperature, ~valid, 1.0), terminal=prepared.terminal)
-        return bound, valid
+        return self.changed(temperature=overwrite(temperature, ~valid, 1.0), terminal=prepared.terminal), valid
 
     def _split(self, q: Array) -> tuple[Array, Array, Array]:
         """The largest q, the scaled gaps to it, and the log of their total weight, each to relative accuracy."""

@@ -9,6 +9,7 @@ from jaxdp.backups.maximum import Maximum
 from jaxdp.bounds import Values
 from jaxdp.linear.chain import Chain
 from jaxdp.methods import policy_iteration
+from jaxdp.methods.problem import Estimate, Limits, Problem
 from jaxdp.methods.rounds import Task
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
@@ -16,7 +17,6 @@ from jaxdp.models.policy import Policy
 from jaxdp.numerics.arrays import roundoff
 from jaxdp.solvers import call
 from jaxdp.solvers.call import Options
-from jaxdp.solvers.problem import Estimate, Limits, Problem
 from jaxdp.solvers.solution import Solution
 
 

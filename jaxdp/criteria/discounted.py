@@ -12,6 +12,7 @@ from jaxdp.backups.maximum import Maximum
 from jaxdp.criteria.total import Total
 from jaxdp.methods import modified_policy_iteration, sharpening
 from jaxdp.methods.policy_iteration import run as by_linear_solves
+from jaxdp.methods.problem import Estimate, Limits, Problem
 from jaxdp.methods.rounds import Task
 from jaxdp.methods.sharpening import Turn
 from jaxdp.methods.value_iteration import run as by_backups
@@ -20,10 +21,10 @@ from jaxdp.models.discount import Discount
 from jaxdp.models.policy import checked_policy
 from jaxdp.solvers import call
 from jaxdp.solvers.call import Options
-from jaxdp.solvers.problem import Estimate, Limits, Problem
 from jaxdp.solvers.solution import Solution
 from jaxdp.solvers.stages import Method
 
+_DEFAULTS = Options()
 _EVALUATION = {"auto": modified_policy_iteration.run, "direct": None, "iterative": by_backups}
 
 
@@ -32,7 +33,7 @@ class Discounted(Problem):
 
     def finish(self, limits: Limits, start: Estimate, active: Array) -> Estimate:
         task = Task.first(self, limits, start, active)
-        if not (self.prepared.plan.sharp and self.backup.risk_neutral):
+        if not self.prepared.plan.sharp:
             return by_linear_solves(self, task).estimate(self)
         steps = partial(sharpening.pose, self, limits), partial(sharpening.sharpen, self)
         return sharpening.in_turn(self, Turn.first(task, start), *steps).estimate
@@ -42,7 +43,7 @@ def solve_with(
     mdp: Model,
     backup: Backup,
     gamma: ArrayLike,
-    options: Options = Options(),
+    options: Options = _DEFAULTS,
     method: Method | None = modified_policy_iteration.run,
 ) -> Solution:
     """The fixed point of any backup, at any discount."""

@@ -15,13 +15,13 @@ from jaxdp.bounds import Advantages, Values
 from jaxdp.criteria import cycles, rare_moves
 from jaxdp.linear.chain import Chain
 from jaxdp.methods import sharpening
+from jaxdp.methods.problem import Choice, Doubt, Estimate, Limits, Problem
 from jaxdp.methods.rounds import Round, Task
 from jaxdp.methods.sharpening import Turn
 from jaxdp.models.base import Differences
 from jaxdp.models.policy import Policy, as_weights
 from jaxdp.numerics import loop
 from jaxdp.numerics.arrays import first_largest, largest, maxima, pick, roundoff, with_column
-from jaxdp.solvers.problem import Choice, Doubt, Estimate, Limits, Problem
 
 
 class Stopping(Problem):
@@ -38,8 +38,10 @@ class Stopping(Problem):
         return self.free.shape[1]
 
     def differences(self, values: Values) -> Differences:
-        stopped = -values.high, jnp.abs(values.high), 0
-        return Differences(*map(with_column, super().differences(values), stopped))
+        mean, size, error = super().differences(values)
+        return Differences(
+            with_column(mean, -values.high), with_column(size, jnp.abs(values.high)), with_column(error, 0)
+        )
 
     def chain(self, policy: Policy, v: Array) -> Chain:
         return super().chain(jnp.minimum(policy, self.stop - 1), v).changed(ended=self.ended | (policy == self.stop))
@@ -105,7 +107,7 @@ def _losses(found: Advantages, old: Array, greedy: Array, doubt: Doubt) -> Array
     """What each action loses beside the greedy one, or infinity if it may not take that one's place."""
     advantage, dtype = found.advantage, found.advantage.dtype
     tie = jnp.where(doubt.after_backups, plan.SWEPT_TIE * found.largest_value, 0)
-    least = with_column(jnp.zeros_like(advantage[:, 1:]), jnp.finfo(dtype).tiny)  # "Stop" loses every tie.
+    least = with_column(jnp.zeros_like(advantage[:, 1:]), float(jnp.finfo(dtype).tiny))  # "Stop" loses every tie.
     loss = jnp.maximum(pick(advantage, greedy)[:, None] - advantage - tie, least)
     # The first policy may be any. Later ones keep to the old and the greedy actions, so that no value falls.
     allowed = (doubt.unrefined == jnp.inf) | (as_weights(old, loss) + as_weights(greedy, loss) > 0)
@@ -137,7 +139,7 @@ def _made_proper(problem: Stopping, policy: Array, loss: Array, needed: Array, h
     if prepared.plan.linear != "dense":  # Most states end as they are, which a search of that one chain finds sooner.
         chain = problem.chain(policy, jnp.zeros_like(loss[:, 0])).changed(prepared=prepared)
         joined = graph.Search(chain).leading_to(joined | chain.ended, needed)
-    start = (policy, joined, jnp.zeros((), problem.dtype), (~joined).any())
+    start: tuple[Array, ...] = (policy, joined, jnp.zeros((), problem.dtype), (~joined).any())
     policy, _, _, some_left = loop.iterate(join, start, until=lambda state: ~(state[3] & (state[2] < jnp.inf)))
     return policy, ~some_left
 

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp import graph, plan
+from jaxdp.methods.problem import Estimate, Problem
 from jaxdp.numerics.arrays import roundoff
-from jaxdp.solvers.problem import Estimate, Problem
 
 
 class Staying(NamedTuple):

@@ -8,11 +8,11 @@ from jaxdp import graph, plan
 from jaxdp.criteria import proper, rare_moves
 from jaxdp.linear.chain import Chain
 from jaxdp.methods import sharpening
+from jaxdp.methods.problem import Estimate, Limits, Problem
 from jaxdp.methods.rounds import Round, Task
 from jaxdp.methods.sharpening import Turn
 from jaxdp.models.policy import Policy, as_weights, mean_size, policy_mean
 from jaxdp.numerics.arrays import is_float, is_nonzero, is_subnormal, least_payment, maxima, roundoff
-from jaxdp.solvers.problem import Estimate, Limits, Problem
 
 
 class Total(Problem):
@@ -57,7 +57,7 @@ class Total(Problem):
 
 
 def _with_ends(problem: Total, active: Array) -> tuple[Total, rare_moves.Staying, Array]:
-    """Ends the episode in states from which nothing is ever paid. Also says who is trapped, and whether that is fatal."""
+    """Ends the episode where nothing is ever paid again. Also says who is trapped, and whether that is fatal."""
     prepared, backup, R = problem.prepared, problem.backup, problem.prepared.R
     policy = prepared.live.astype(R.dtype) if backup.adapts else backup.policy(R)
     used = prepared.live & is_nonzero(as_weights(policy, R))

@@ -24,7 +24,7 @@ def inverse(Q: Array, exits: Array) -> Array:
 
 
 def solve(Q: Array, exits: Array, b: Array) -> Array:
-    """The x with x = b + Q x. Unlike a product with the inverse, its rounding is relative to x, however large that is."""
+    """The x with x = b + Q x. Unlike a product with the inverse, it is rounded only relative to x itself."""
     return _eliminate(Q, exits, b)[: len(Q), -1]
 
 

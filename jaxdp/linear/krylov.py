@@ -37,7 +37,8 @@ def _bicgstab(system: System, b: Array, target: Array, max_steps: Array) -> Arra
         x, residual = last.x + alpha * last.direction + omega * half, half - omega * across
         rho, (norm,) = (shadow * residual).sum(), system.norms(residual)
         direction = residual + (rho / last.rho) * (alpha / omega) * (last.direction - omega * along)
-        return _Step(x, residual, direction, rho, *select(norm < last.best_norm, (x, norm), last[4:6]), last.steps + 1)
+        best, best_norm = select(norm < last.best_norm, (x, norm), (last.best, last.best_norm))
+        return _Step(x, residual, direction, rho, best, best_norm, last.steps + 1)
 
     def finished(last: _Step) -> Array:
         return (last.steps >= max_steps) | (last.best_norm <= target) | ~jnp.isfinite(last.rho)

@@ -35,7 +35,7 @@ def damped(system: System, residual: Array, count: Array) -> tuple[Array, Array,
         return done + 1, x + change, left - system.centre(system.apply(change)), total + x
 
     zeros = jnp.zeros_like(residual)
-    start = (jnp.zeros_like(count), zeros, residual, zeros)
+    start: tuple[Array, ...] = (jnp.zeros_like(count), zeros, residual, zeros)
     _, x, left, total = loop.iterate(sweep, start, until=lambda state: state[0] >= count)
     share = 1 / jnp.maximum(count, 1).astype(x.dtype)
     mean_left = x * (share / plan.DAMPING)  # The residuals add up to the whole move.

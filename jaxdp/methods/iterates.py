@@ -9,11 +9,11 @@ from jaxtyping import Float
 
 from jaxdp import bounds, plan
 from jaxdp.bounds import Span
+from jaxdp.methods.log import Log
+from jaxdp.methods.problem import Estimate, Limits, Problem
 from jaxdp.models.base import Model
 from jaxdp.models.policy import Policy, mean_size
 from jaxdp.numerics.arrays import is_float, maxima, roundoff, typical
-from jaxdp.solvers.log import Log
-from jaxdp.solvers.problem import Estimate, Limits, Problem
 
 
 class Progress(NamedTuple):

@@ -7,8 +7,8 @@ from jax import Array
 from jaxdp import plan
 from jaxdp.methods import iterates, partial_evaluation, value_iteration
 from jaxdp.methods.iterates import Iterate, Setting
+from jaxdp.methods.problem import Estimate, Problem
 from jaxdp.numerics import loop
-from jaxdp.solvers.problem import Estimate, Problem
 
 
 def step(problem: Problem, setting: Setting, last: Iterate) -> Iterate:

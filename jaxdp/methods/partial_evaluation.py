@@ -13,10 +13,10 @@ from jax import Array, lax
 from jaxdp import bounds, plan
 from jaxdp.methods import iterates
 from jaxdp.methods.iterates import Iterate, Setting
+from jaxdp.methods.problem import Problem
 from jaxdp.models.policy import policy_mean
 from jaxdp.numerics import loop
 from jaxdp.numerics.arrays import extremes, is_float, roundoff
-from jaxdp.solvers.problem import Problem
 
 Sweep = Callable[[Any, Array], Array]
 

@@ -12,9 +12,9 @@ from jaxdp import bounds
 from jaxdp.bounds import Advantages
 from jaxdp.linear.proposal import propose
 from jaxdp.methods import rounds
+from jaxdp.methods.problem import Problem
 from jaxdp.methods.rounds import Progress, Round, Task
 from jaxdp.numerics import loop
-from jaxdp.solvers.problem import Problem
 
 
 def init(task: Task) -> Round:

@@ -10,10 +10,10 @@ from jaxtyping import Bool, Float
 from jaxdp import plan
 from jaxdp.bounds import Advantages, Values
 from jaxdp.linear.proposal import Correction
+from jaxdp.methods.log import Log
+from jaxdp.methods.problem import Choice, Doubt, Estimate, Limits, Problem
 from jaxdp.models.policy import Policy, policy_mean
 from jaxdp.numerics.arrays import maxima, roundoff, typical
-from jaxdp.solvers.log import Log
-from jaxdp.solvers.problem import Choice, Doubt, Estimate, Limits, Problem
 
 
 class Task(NamedTuple):

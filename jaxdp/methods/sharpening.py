@@ -12,10 +12,10 @@ from jax import Array
 
 from jaxdp import bounds, plan
 from jaxdp.methods import policy_iteration
+from jaxdp.methods.problem import Estimate, Limits, Problem
 from jaxdp.methods.rounds import Round, Task
 from jaxdp.numerics import loop
 from jaxdp.numerics.arrays import maxima, roundoff
-from jaxdp.solvers.problem import Estimate, Limits, Problem
 
 
 class Turn(NamedTuple):
@@ -57,6 +57,7 @@ def pose(problem: Problem, limits: Limits, turn: Turn, solved: Round, exempt: Ar
 
     loose = estimate.bound > (plan.TIGHT_BOUND * u * size if limits.tol is None else limits.tol / 2)
     active = turn.task.active & loose & ~estimate.unbounded & (problem.episodic | ~estimate.cut_short)
+    active &= backup.risk_neutral  # Otherwise the error problem would need other transitions.
     # With a discount, a residual within this adds a few of the error problem's rewards to the bound.
     target = jnp.where(problem.episodic, common / 2, 4 * problem.discount.complement * scale)
     task = turn.task.next(R, solved.policy, active)._replace(target=target, seeks_cycles=jnp.array(False))

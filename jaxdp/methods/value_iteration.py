@@ -8,8 +8,8 @@ from jax import Array
 from jaxdp import bounds, plan
 from jaxdp.methods import iterates
 from jaxdp.methods.iterates import Iterate, Progress, Setting
+from jaxdp.methods.problem import Estimate, Problem
 from jaxdp.numerics import loop
-from jaxdp.solvers.problem import Estimate, Problem
 
 
 def back_up(problem: Problem, v: Array, q: Array, progress: Progress) -> Iterate:

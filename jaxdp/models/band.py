@@ -24,7 +24,7 @@ class Band:
     """A few states that are exempt: any state may move to them, and they to any, as after a restart."""
 
     def blocks(self, n_states: int) -> Array:
-        """Each state's block of `width` places, or -1 in the border. A move may reach the next block, but no further."""
+        """Each state's block of `width` places, or -1 in the border. A move may reach only the next block."""
         block = (jnp.arange(n_states, dtype=jnp.int32) if self.place is None else self.place) // self.width
         return block if self.border is None else block.at[self.border].set(-1)
 

@@ -82,8 +82,8 @@ class Model(Immutable, ABC):
 
     def replace(self, **arguments: Any) -> Self:
         """A copy with some of the constructor's arguments changed. It works under any transform."""
-        current = self._arguments() | {"R": self._reward, "mask": self.mask, "terminal": self.terminal}
-        current["start"] = self.start
+        current = self._arguments() | {"R": self._reward}
+        current |= {"mask": self.mask, "terminal": self.terminal, "start": self.start}
         if unknown := arguments.keys() - current.keys():
             raise TypeError(f"{type(self).__name__} has no argument {min(unknown)!r}; it has {list(current)}.")
         # A band cannot be found from traced values. The old one is safe to keep: it is checked before use.

@@ -91,7 +91,7 @@ def is_usable(mass: Array) -> Array:
 
 def plan_for(model: Model, discount: Discount | None = None, **options: bool) -> Plan:
     """The plan at this discount, or else at any. The options are those of `plan.for_horizon`."""
-    general = plans.choose(model.n_states, model._structure, model._band and model._band.width)
+    general = plans.choose(model.n_states, model._structure, model._band.width if model._band else None)
     if discount is None or not discount.least_complement:
         return general
     return plans.for_horizon(general, 1 / discount.least_complement, model.dtype, **options)

@@ -26,7 +26,15 @@ _FREE_PADDING = 2**20
 class RaggedMDP(Tabular):
     """A sparse model that keeps its rows in a few tables, one for each range of lengths.
 
-    The converters return one in place of a `SparseMDP` when rows are very uneven.
+    The converters return one in place of a `SparseMDP` when rows are very uneven, and are the only way to build one. It
+    has what every model has, and `replace` takes `R`, `mask`, `terminal` and `start`.
+
+    Example:
+        >>> import numpy as np, scipy.sparse
+        >>> P = scipy.sparse.eye_array(2000, format="lil")
+        >>> P[0] = 1 / 2000  # One row reaches every state.
+        >>> jaxdp.from_scipy(P, np.zeros((2000, 1)))
+        RaggedMDP(2,000 states, 1 actions, up to 2,000 successors, float32)
     """
 
     _tables: tuple[Outcomes, ...]

@@ -9,6 +9,8 @@ from jax.typing import ArrayLike
 
 from jaxdp.backups.base import Backup
 from jaxdp.methods import modified_policy_iteration
+from jaxdp.methods.log import require_host
+from jaxdp.methods.problem import Limits, Problem
 from jaxdp.models import checks, inputs
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
@@ -17,9 +19,7 @@ from jaxdp.numerics.arrays import is_traced
 from jaxdp.numerics.memory import MAX_INDEX, require_memory
 from jaxdp.solvers import stages
 from jaxdp.solvers.failure import raise_if_failed
-from jaxdp.solvers.log import require_host, without_padding
-from jaxdp.solvers.problem import Limits, Problem
-from jaxdp.solvers.solution import Solution
+from jaxdp.solvers.solution import Solution, without_padding
 
 # The result, and what the loops of the two stages carry.
 _HISTORY_COPIES = 6

@@ -4,11 +4,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp import bounds, plan
+from jaxdp.methods.problem import Estimate, Limits, Problem
 from jaxdp.models.policy import mean_size
 from jaxdp.numerics.arrays import is_float, maxima
 from jaxdp.solvers.derivative import Root, differentiable
-from jaxdp.solvers.problem import Estimate, Limits, Problem
-from jaxdp.solvers.solution import Solution, Status, blanked_unless
+from jaxdp.solvers.solution import History, Solution, Status, blanked_unless
 
 
 def conclude(
@@ -32,7 +32,7 @@ def conclude(
     policy = jnp.where(ok, estimate.policy, 0)
     root = differentiable(problem, root, policy, ok)
 
-    value, gain = problem.reported(root.values, root.gain)
+    value, reported_gain = problem.reported(root.values, root.gain)
     solution = Solution(
         value=value,
         policy=backup.policy(root.advantage) if is_float(policy) else policy,
@@ -40,9 +40,9 @@ def conclude(
         error_bound=bound,
         iterations=log.iterations,
         status=status,
-        history=log.history,
+        history=None if log.history is None else History(*log.history),
         log_policy=backup.log_policy(root.advantage),
-        gain=gain,
+        gain=reported_gain,
     )
     return blanked_unless(ok, solution, (problem.prepared.inputs, problem.discount.gamma, backup))
 

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.linear import checked
+from jaxdp.methods.problem import Problem
 from jaxdp.models.policy import Policy
 from jaxdp.numerics.arrays import is_float, pick
 from jaxdp.numerics.autodiff import Pushforward, implicit
-from jaxdp.solvers.problem import Problem
 
 
 class Root(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from jaxdp.numerics.arrays import is_float, is_traced
+from jaxdp.numerics.arrays import is_float, is_traced, take
 from jaxdp.numerics.autodiff import nan_unless
 from jaxdp.numerics.exporting import exportable
 from jaxdp.numerics.modes import plain_modes
@@ -174,6 +174,13 @@ def blanked_unless(ok: Array, solution: Solution, inputs: Any) -> Solution:
     answers = {name: getattr(solution, name) for name in ("value", "policy", "advantage", "log_policy", "gain")}
     answers = jax.tree.map(lambda x: nan_unless(ok, x, inputs) if is_float(x) else jnp.where(ok, x, -1), answers)
     return dataclasses.replace(solution, **answers)
+
+
+def without_padding(solution: Solution) -> Solution:
+    """The solution with its last iteration in the unused rows of its history, where `debug_nans` would stop at NaN."""
+    assert solution.history is not None
+    rows = jnp.minimum(jnp.arange(len(solution.history.value), dtype=jnp.int32), solution.iterations - 1)
+    return dataclasses.replace(solution, history=History(*(take(x, rows) for x in solution.history)))
 
 
 class SolveError(RuntimeError):

@@ -19,6 +19,8 @@ from jaxdp.backups.expectation import Expectation
 from jaxdp.linear.chain import working_bytes
 from jaxdp.methods import modified_policy_iteration, value_iteration
 from jaxdp.methods.iterates import Progress, Setting
+from jaxdp.methods.log import Log
+from jaxdp.methods.problem import Estimate, Limits, Problem
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
 from jaxdp.models.policy import normalised
@@ -28,8 +30,6 @@ from jaxdp.numerics.batching import knowing_batch, where_needed
 from jaxdp.numerics.memory import MAX_INDEX
 from jaxdp.numerics.sharding import compiled
 from jaxdp.solvers.conclusion import conclude
-from jaxdp.solvers.log import Log
-from jaxdp.solvers.problem import Estimate, Limits, Problem
 from jaxdp.solvers.solution import Solution
 
 Method = Callable[[Problem, Setting], tuple[Estimate, Array]]
@@ -116,7 +116,7 @@ def _back_up(
     if policy is not None:
         policy, allowed = normalised(policy, prepared)
         valid &= allowed
-    # Policy iteration can start from actions. Any other policy is evaluated first, and the solve starts from its values.
+    # Policy iteration can start from actions. Otherwise the solve starts from the given policy's values.
     if policy is not None and (method or is_float(policy)):
         brief = Limits(None, jnp.int32(MAX_INDEX) if limits.sweeps is None else limits.sweeps)
         how = modified_policy_iteration.run if limits.sweeps is None else value_iteration.run

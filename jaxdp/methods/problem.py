@@ -1,9 +1,7 @@
 """The Bellman equation that methods solve, the limits that they work to, and their running answer."""
 
-import dataclasses
-from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
+from typing import ClassVar, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
@@ -12,12 +10,13 @@ from jaxdp import bounds, plan
 from jaxdp.backups.base import Backup
 from jaxdp.bounds import Advantages, Values
 from jaxdp.linear.chain import Chain
+from jaxdp.methods.log import Log
 from jaxdp.models.base import Differences
 from jaxdp.models.discount import Discount
 from jaxdp.models.policy import Policy
 from jaxdp.models.prepared import Prepared
 from jaxdp.numerics.arrays import extremes, roundoff
-from jaxdp.solvers.log import Log
+from jaxdp.numerics.records import Record
 
 
 class Limits(NamedTuple):
@@ -64,14 +63,11 @@ class Choice(NamedTuple):
     unbounded: Array
 
 
-@dataclass_transform(frozen_default=True)
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Problem:
+class Problem(Record):
     """Find relative values v and a gain with T v = v + gain. The value is then v + gain / (1 - gamma).
 
     Keeping the two apart keeps the digits that a large common offset would swamp. Where episodes end there is no such
-    offset, and the gain is 0. Each criterion is a subclass, which is a frozen dataclass and a pytree of its fields.
+    offset, and the gain is 0. Each criterion is a subclass.
     """
 
     prepared: Prepared
@@ -82,12 +78,6 @@ class Problem:
 
     damping: ClassVar[float] = 1.0
     """The share of each sweep that is taken."""
-
-    def __init_subclass__(cls) -> None:
-        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
-
-    def changed(self, **fields: Any) -> Self:
-        return dataclasses.replace(self, **fields)
 
     @property
     def dtype(self) -> jnp.dtype:

@@ -8,9 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.numerics.arrays import take
-from jaxdp.solvers.solution import History, Solution
-
 _bars: list[Any] = []
 _lock = threading.Lock()
 
@@ -40,25 +37,19 @@ def require_host() -> None:
         ) from error
 
 
-def without_padding(solution: Solution) -> Solution:
-    """The solution with its last iteration in the unused rows of its history, where `debug_nans` would stop at NaN."""
-    assert solution.history is not None
-    rows = jnp.minimum(jnp.arange(len(solution.history.value), dtype=jnp.int32), solution.iterations - 1)
-    return dataclasses.replace(solution, history=History(*(take(x, rows) for x in solution.history)))
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Log:
     iterations: Array
-    history: History | None
+    history: tuple[Array, Array] | None
+    """The values and the bound of each iteration."""
     kept: Array
     """False during the runs that only check a solution."""
     progress: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def empty(cls, length: int, like: Array, progress: bool) -> "Log":
-        blank = History(jnp.full((length, len(like)), jnp.nan, like.dtype), jnp.full(length, jnp.nan, like.dtype))
+        blank = (jnp.full((length, len(like)), jnp.nan, like.dtype), jnp.full(length, jnp.nan, like.dtype))
         return cls(jnp.int32(0), blank if length else None, jnp.array(True), progress)
 
     def muted(self) -> "Log":
@@ -78,10 +69,8 @@ class Log:
         iterations = self.iterations + (new & keep)
         history = self.history
         if history:
-            row = jnp.where(keep & (iterations > 0), iterations - 1, len(history.value))
-            history = History(
-                *(old.at[row].set(x, mode="drop") for old, x in zip(history, (value, bound), strict=True))
-            )
+            row = jnp.where(keep & (iterations > 0), iterations - 1, len(history[0]))
+            history = history[0].at[row].set(value, mode="drop"), history[1].at[row].set(bound, mode="drop")
         if self.progress:
             jax.debug.callback(_show, iterations, bound, keep, last)
         return Log(iterations, history, self.kept, self.progress)
