@@ -1,7 +1,8 @@
 """Every threshold and cost model of a solve: which stages run, with which linear solver, and for how long.
 
-A wrong choice here costs time or digits, or moves the line between an answer and a refusal. The constants that
-bounds rest on are not choices: they stand in `bounds.py`, and `docs/theory.md` derives them.
+A wrong choice here costs time or digits, or moves the line between an answer and a refusal. Only those under
+"A discount of 1" bear on a bound, through the tests that `docs/theory.md` lists. It derives the constants of
+`bounds.py`, which are not choices.
 
 A roundoff, u, is the largest relative error of one operation: 6e-8 in float32, and 1e-16 in float64.
 """
@@ -52,6 +53,17 @@ class Plan:
 ONE_BACKUP = Plan(tabulate=False, linear="krylov", sweep_budget=0, trial_sweeps=0, long_horizon=False, sharp=False)
 """For functions that read the model only once."""
 
+# Judging any iteration
+
+PROGRESS = 1 / 2
+"""A step that shrinks its error by less than this has stalled. One that shrinks it by the square is doing well."""
+NEAR_ROUNDING = 4
+"""The factor between a likely error and its bound, within which a number may be rounding."""
+TOL_SHARE = 1 / 2
+"""The share of a tolerance to aim for. The rest is for the rounding of the result."""
+HEADROOM = 16
+"""How far below the accuracy that is promised an error must be, if it is only an estimate."""
+
 # Sizes
 
 MATRIX_STATES = 256
@@ -88,7 +100,8 @@ def block_size(n: int) -> int:
 
 def choose(n_states: int, structure: Structure, bandwidth: int | None) -> Plan:
     """The plan for a model, at any discount."""
-    # Sweeps finish a grid in a few times its diameter, and Krylov steps do no better there.
+    # Sweeps finish a grid in a few times its diameter, and Krylov steps do no better there. Elsewhere they take about
+    # four policies, each with a first round of 64 double steps.
     without_direct = 500 + 16 * math.isqrt(n_states)
     linear: Any
     if structure.dense or n_states <= MATRIX_STATES:
@@ -101,8 +114,8 @@ def choose(n_states: int, structure: Structure, bandwidth: int | None) -> Plan:
         tabulate=structure.table_entries is not None and structure.table_entries <= TABLE_ENTRIES,
         linear=linear,
         sweep_budget=max(budget, _LEAST_BUDGET),
-        # A failed trial adds an eighth to a direct solve. A well-mixed chain gains a bit or more with each sweep.
-        trial_sweeps=0 if budget <= _LEAST_BUDGET else min(max(budget // 8, 32), 128),
+        # A failed trial adds an eighth to the cost of a direct solve.
+        trial_sweeps=0 if budget <= _LEAST_BUDGET else min(max(budget // 8, MIXED_SWEEPS), 4 * MIXED_SWEEPS),
         long_horizon=True,
         sharp=True,
     )
@@ -117,11 +130,11 @@ def for_horizon(general: Plan, horizon: float, dtype: Any, *, has_tol: bool = Tr
         long_horizon=amplified >= (1 if dtype == np.float32 else linear_accuracy(dtype)),
         sharp=has_tol or horizon * _WORST_ADVANTAGE * u > ACCEPTABLE_ERROR,
     )
-    # Each sweep shrinks the residual by gamma or more, whatever the chain.
-    sure_sweeps = math.inf if horizon == math.inf else math.ceil(horizon * math.log(1 / u))
+    # Each sweep shrinks the residual by gamma or more, less its damping, whatever the chain.
+    sure_sweeps = horizon * math.log(1 / u) / DAMPING
     if direct or sure_sweeps > 2 * general.sweep_budget or amplified > linear_accuracy(dtype):
         return leaner
-    return dataclasses.replace(leaner, linear="sweeps", trial_sweeps=int(sure_sweeps))
+    return dataclasses.replace(leaner, linear="sweeps", trial_sweeps=math.ceil(sure_sweeps))
 
 
 # Value iteration and modified policy iteration
@@ -201,6 +214,8 @@ TIGHT_BOUND = 1024
 """In roundoffs of the largest value, a residual bound that is not worth a second solve to sharpen."""
 _WORST_ADVANTAGE = 512
 """In roundoffs of the largest value, the most rounding that an advantage has: a long row, between extreme values."""
+SPARE_STEPS = 4
+"""How many steps of the error problem may be left to its residual bound. Few episodes are shorter."""
 MARGIN = 1 / 32
 """At a discount of 1, the share of its largest reward that the error problem adds to each, to absorb its rounding."""
 
@@ -267,9 +282,21 @@ RESIDUAL_AIM = 8
 """In roundoffs of the solution, the residual to aim for: that of a few operations."""
 RESIDUAL_NOISE = 64
 """In the same unit, the most that rounding explains."""
+DIRECT_AIM = 32
+"""In the same unit, where refining a direct solve stops. Going on would put rounding into its slow modes."""
+SLOW_REFINEMENT = 3 / 4
+"""Refining a direct solve is so cheap that it goes on while each step shrinks the residual by this."""
+NEVER_HOME = 1e-3
+"""The chance of being discounted away before a return, from which a state counts as being in another class."""
+SPARE_SWEEPS = 1000
+"""How many sweeps beyond twice the states a Krylov round must have had, before no progress counts as a stall."""
+TIME_TO_END_RESIDUAL = 1 / 4
+"""A residual of this share of one step gives the mean time to end within a factor of 2."""
 FIRST_KRYLOV_STEPS = 64
 """The steps before BiCGStab's first restart. They double while progress is slow."""
-MIXING_SWEEPS = 16
+MIXED_SWEEPS = 32
+"""How many sweeps finish a well-mixed chain, which gains a bit or more with each."""
+PROBE_SWEEPS = 16
 """How many more sweeps than the solve took a probe may take, since its vector can hold more of the slower modes."""
 SLOW_MODE_SHARE = 1e-2
 """An irregular vector holds about 1 / sqrt(S) of any one mode. A probe looks down to this share of that."""

@@ -201,3 +201,32 @@ def test_a_slippery_lake_where_every_move_ties(dtype):
     assert np.abs(solution.value[:-1] - 1).max() <= solution.error_bound < 1e4 * np.finfo(dtype).eps
     steps = jaxdp.evaluate(mdp.replace(R=np.ones((n * n, 4))), solution.policy, 1).value
     assert steps.max() < 1e4
+
+
+def test_slow_modes_at_a_discount_within_rounding_of_1():
+    gamma, cross = 1 - 1e-7, np.float32(1e-6)
+    apart = jaxdp.MDP(np.eye(2)[:, None], [[1], [1]])
+    tangent = jax.jvp(lambda R: jaxdp.solve(apart.replace(R=R), gamma).value, (apart.R,), (jnp.eye(2, 1),))[1]
+    np.testing.assert_allclose(tangent, [1e7, 0], atol=1e4)
+    for chance in (cross, 1e3 * cross, 0.5):
+        P = np.float32([[[1 - chance, chance]], [[chance, 1 - chance]]])
+        exact = reference.occupancy(as_stored(P), np.ones((2, 1)), gamma, np.eye(2)[0])
+        np.testing.assert_allclose(jaxdp.occupancy(apart.replace(P=P), [0, 0], gamma, start=0), exact, rtol=1e-3)
+
+
+def test_one_large_reward_excuses_no_error():
+    mdp = jaxdp.MDP(np.eye(3)[[0, 0, 2], None], [[0], [1e6], [1]], terminal=[True, False, False])
+    solution = jaxdp.solve(mdp, 1 - 1e-8, allow_unconverged=True)
+    assert abs(solution.value[2] - 1e8) <= (1e5 if solution.converged else solution.error_bound)
+
+
+def test_the_gain_beside_a_terminal_state():
+    mdp = jaxdp.MDP(np.eye(2)[:, None], [[0], [1.5e-3]], terminal=[True, False])
+    for max_iter in (1, 100):
+        solution = jaxdp.solve_average(mdp, tol=1e-3, max_iter=max_iter, allow_unconverged=True)
+        assert np.abs(solution.gain - np.array([0, 1.5e-3])).max() <= solution.error_bound
+
+
+def test_any_tolerance_at_a_discount_of_1():
+    mdp = jaxdp.MDP(np.eye(2)[[1, 1], None], [[1], [0]], terminal=[False, True])
+    assert jaxdp.solve(mdp, 1, tol=np.inf).value.tolist() == [1, 0]

@@ -242,3 +242,20 @@ def test_a_batch_that_shares_a_dense_model_does_not_copy_it(x64):
     for i in (0, 40, 61, 63):
         np.testing.assert_allclose(values[i], lu_solution(arrays, gammas[i])[0], rtol=1e-10)
     assert program.memory_analysis().temp_size_in_bytes < 64 * 300 * 300 * 8 / 2
+
+
+def test_a_periodic_chain_at_a_discount_that_sweeps_alone_handle(dtype):
+    """Pairs of states swap for ever. With a concrete discount, the program has no other linear solver."""
+    n, gamma = 20_000, 0.99
+    R, weights = np.random.default_rng(0).normal(size=(2, n)).astype(dtype)
+    other = np.arange(n, dtype=np.int32) ^ 1
+
+    def total(R, next_state):
+        mdp = jaxdp.SparseMDP(next_state[:, None, None], np.ones((n, 1, 1), dtype), R[:, None])
+        value = jaxdp.solve(mdp, gamma).value
+        return value @ weights, value
+
+    slope, value = jax.jit(jax.grad(total, has_aux=True))(R, other)
+    for found, b in (value, R), (slope, weights):
+        exact = (b + gamma * b[other].astype(float)) / (1 - gamma**2)
+        assert np.abs(found - exact).max() <= 4 * np.finfo(dtype).eps / (1 - gamma) * np.abs(exact).max()

@@ -35,7 +35,7 @@ def error_bound(mdp: Model, v: ArrayLike, gamma: ArrayLike, *, policy: ArrayLike
     checks.require_model(mdp)
     backup = Maximum() if policy is None else Expectation(checked_policy(mdp, policy))
     v, discount = inputs.values("v", v, mdp.n_states), Discount.of(gamma)
-    bound = _bound(mdp, mdp._checked, backup, v, discount, may_be_one=discount.least_complement == 0)
+    bound = _bound(mdp, mdp._checked, backup, v, discount, may_be_one=discount.known_complement == 0)
     if not is_traced(bound) and jnp.isnan(bound):
         checks.check(mdp)
         raise ValueError("v must be finite, but holds NaN or infinity.")

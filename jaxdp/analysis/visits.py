@@ -83,7 +83,7 @@ def occupancy(
             raise ValueError(f"A horizon of {horizon:,} steps overflows int32. Leave it out to count every step.")
         return _unless_failed(mdp, *_finite_occupancy(*arguments, horizon=horizon))
     options = _options(mdp, tol, max_iter, init)
-    return _unless_failed(mdp, *_occupancy(*arguments, options, may_be_one=discount.least_complement == 0))
+    return _unless_failed(mdp, *_occupancy(*arguments, options, may_be_one=discount.known_complement == 0))
 
 
 def stationary_distribution(

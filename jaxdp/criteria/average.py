@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 from jaxdp import plan
 from jaxdp.backups.maximum import Maximum
-from jaxdp.bounds import Values
+from jaxdp.bounds import Span, Values
 from jaxdp.linear.chain import Chain
 from jaxdp.methods import policy_iteration
 from jaxdp.methods.problem import Estimate, Limits, Problem
@@ -14,7 +14,7 @@ from jaxdp.methods.rounds import Task
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
 from jaxdp.models.policy import Policy
-from jaxdp.numerics.arrays import roundoff
+from jaxdp.numerics.arrays import roundoff, select
 from jaxdp.solvers import call
 from jaxdp.solvers.call import Options
 from jaxdp.solvers.solution import Solution
@@ -32,6 +32,14 @@ class Average(Problem):
     def finish(self, limits: Limits, start: Estimate, active: Array) -> Estimate:
         return policy_iteration.run(self, Task.first(self, limits, start, active)).estimate(self)
 
+    def span_gain(self, span: Span) -> Array:
+        """A terminal state has a gain of 0, so no other gain can fit every state."""
+        return jnp.where(self.relative, span.middle, 0)
+
+    def span_bound(self, span: Span) -> Array:
+        farthest = jnp.maximum(span.rise, span.fall)
+        return super().span_bound(select(self.relative, span, span._replace(rise=farthest, fall=farthest)))
+
     def offset(self, gain: Array) -> Array:
         return gain
 
@@ -45,7 +53,7 @@ class Average(Problem):
         return values - values[0], gain
 
     def whole(self, values: Array, gain: Array) -> tuple[Array, Array]:
-        return values, jnp.where(self.relative, gain, 0)
+        return values, gain
 
     def rebased(self, values: Values) -> Values:
         return values

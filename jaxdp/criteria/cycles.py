@@ -49,7 +49,7 @@ def note(R: Array, free: Array, mixed: Array, solved: Round) -> Notes:
     advantage, rounding, size = (x[:, :-1] for x in solved.found[:3])
     reward = jnp.where(mixed, jnp.abs(R), 0)
     # A shaped reward is a difference of potentials, and carries their rounding. They can be as large as the values,
-    # but may explain only a small share of the state's own rewards, penalties aside.
+    # but may explain only a small share of the state's own rewards. One that mostly goes as a loss is a penalty.
     own = jnp.where(advantage >= -reward / 2, reward, 0).max(1, keepdims=True)
     shaping = jnp.where(reward > 0, jnp.minimum(plan.FAIR_BET * u * largest_value, plan.shaping_share(u) * own), 0)
     allowance = plan.NO_GAIN * u * size + shaping
@@ -73,7 +73,7 @@ def judge(turn: Turn, result: Round) -> Turn:
     notes, estimate, active = turn.notes, turn.estimate, turn.task.active
     advantage, own_noise, size = (x[:, :-1] for x in (result.found.advantage, result.found.noise, result.found.size))
     noise = plan.NO_GAIN * maxima(policy_mean(result.found.noise, result.policy))[0] + _unseen(result)
-    unsettled = active & (~(advantage <= notes.allowance + 4 * own_noise + noise)).any()
+    unsettled = active & (~(advantage <= notes.allowance + plan.NEAR_ROUNDING * own_noise + noise)).any()
     quiet = active & (notes.surplus > -jnp.inf) & (jnp.maximum(size - jnp.abs(notes.surplus), notes.allowance) <= noise)
     claims = notes.claims[0], Staying(quiet, _level(result, plan.RARE_JUMP * noise))
     bound, unbounded = jnp.where(unsettled, jnp.inf, estimate.bound), estimate.unbounded | result.progress.unbounded

@@ -48,7 +48,7 @@ def solve_with(
 ) -> Solution:
     """The fixed point of any backup, at any discount."""
     discount = Discount.of(gamma)
-    return call.run(Discounted if discount.least_complement > 0 else Total, mdp, backup, discount, options, method)
+    return call.run(Discounted if discount.known_complement > 0 else Total, mdp, backup, discount, options, method)
 
 
 def solve(

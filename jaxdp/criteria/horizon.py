@@ -142,14 +142,14 @@ def _induct(
     value = jnp.concatenate([value, final[None]])
     bad = jnp.concatenate([bad, ~jnp.isfinite(final)[None]])
     valid &= allowed & prepared.valid() & ~bad.any()
-    bound = errors.max(initial=0) + 4 * u * largest(lax.stop_gradient(value))
-    # The bound takes every sum at its worst, which would refuse healthy solves. This is the likely error.
-    likely = bound / (2 * prepared.terms + 8)
-    ok = (
-        valid
-        & jnp.isfinite(bound)
-        & (likely <= plan.ACCEPTABLE_INDUCTION * largest(lax.stop_gradient(value)) + _noise(prepared, horizon))
+    size = largest(lax.stop_gradient(value))
+    bound = bounds.rounded_up(
+        errors.max(initial=0) + 4 * u * size, jnp.where(size > 0, float(horizon), 0).astype(dtype)
     )
+    # The bound takes every sum at its worst, which would refuse healthy solves. This is the likely error: about one
+    # roundoff a step, of those that `backup_rounding` counts.
+    likely = bound / (2 * prepared.terms + 8)
+    ok = valid & jnp.isfinite(bound) & (likely <= plan.ACCEPTABLE_INDUCTION * size + _noise(prepared, horizon))
     status = jnp.where(ok, Status.CONVERGED, jnp.where(valid, Status.PRECISION, Status.INVALID)).astype(jnp.int32)
     bound = jnp.where(valid, jnp.fmin(bound, jnp.inf), jnp.inf)
     solution = Solution(value, policy, advantage, bound, jnp.int32(horizon), status, log_policy=log_policy)

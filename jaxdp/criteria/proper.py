@@ -89,7 +89,9 @@ def finish(total: Problem, limits: Limits, start: Estimate, active: Array) -> Es
 
     def after_bounding(turn: Turn, error: Round) -> Turn:
         found = error.found
-        gaining = (found.advantage > 4 * (found.noise + found.rounding + turn.task.floor))[:, :-1] & free
+        gaining = (found.advantage > plan.NEAR_ROUNDING * (found.noise + found.rounding + turn.task.floor))[
+            :, :-1
+        ] & free
         proved = jnp.where(gaining.any(1), jnp.inf, error.residual_bounds)
         # A refused action closes a cycle, and the next run judges whether that gains.
         proved = jnp.where(error.refused, jnp.where(turn.estimate.cut_short, jnp.inf, 0), proved)

@@ -14,7 +14,7 @@ from jaxdp import plan
 from jaxdp.linear import corrections, direct, sweeps
 from jaxdp.linear.chain import Chain, working_bytes
 from jaxdp.linear.corrections import Goal, Result
-from jaxdp.linear.system import System, unsolved
+from jaxdp.linear.system import System
 from jaxdp.numerics import loop
 from jaxdp.numerics.arrays import largest, maxima, roundoff, shapes_of
 from jaxdp.numerics.autodiff import transpose
@@ -39,22 +39,41 @@ def _by_sweeps(transposed: bool, batched: Any, task: _Task, start: Array) -> Res
         ok = last.within(plan.RESIDUAL_NOISE, goal.residual)
     else:
         # An error that sets one of two barely linked regions against the other leaves almost no residual.
-        harmless = plan.linear_accuracy(b.dtype) / 32 * chain.discount.complement * last.size
+        harmless = plan.linear_accuracy(b.dtype) / (2 * plan.HEADROOM) * chain.discount.complement * last.size
         doubtful = ok & (last.residual + roundoff(b.dtype) * last.size > jnp.maximum(goal.residual, harmless))
-        ok &= ~doubtful | sweeps.mixes(System(chain, False, which), doubtful * (last.steps + plan.MIXING_SWEEPS))
+        ok &= ~doubtful | sweeps.mixes(System(chain, False, which), doubtful * (last.steps + plan.PROBE_SWEEPS))
     x = system.normalised(last.x, mass)
     return Result(x, system.gain(b, x), last.residual, last.steps * last.residual, last.steps, ok)
 
 
 def _directly(transposed: bool, task: _Task, so_far: Result) -> Result:
-    system, b = System(task.chain, transposed), task.b
-    last, gain = direct.solve(system, b, task.mass, task.goal.residual)
-    # The direct gain is the more accurate, unless the factors were for a slightly smaller discount.
-    read = system.gain(b, last.x)
-    agrees = last._replace(residual=largest(gain - read)).within(plan.RESIDUAL_NOISE)
-    error = plan.RESIDUAL_AIM * roundoff(b.dtype) * last.size
-    ok = last.within(plan.RESIDUAL_NOISE, task.goal.residual)
-    return Result(last.x, jnp.where(agrees, gain, read), last.residual, error, so_far.steps + last.steps, ok)
+    """Too near a discount of 1, the factors are for a smaller one, and the difference moves to the right side."""
+    chain, b, mass, goal = task
+    u, complement = roundoff(b.dtype), chain.discount.complement
+    shifts = chain.plan.long_horizon and not chain.singular
+    if shifts:
+        chain = chain.changed(discount=chain.discount.at_most(jnp.where(chain.relative, plan.least_complement(u), 0)))
+    system, inverse, shift = System(chain, transposed), direct.init(chain), chain.discount.complement - complement
+
+    def solved(b: Array, steps: Array) -> Result:
+        last, gain = direct.solve(system, inverse, b, mass, goal.residual)
+        ok = last.within(plan.RESIDUAL_NOISE, goal.residual)
+        return Result(last.x, gain, last.residual, plan.RESIDUAL_AIM * u * last.size, steps + last.steps, ok)
+
+    def again(state: tuple[Result, Array, Array]) -> tuple[Result, Array, Array]:
+        last, moved_before, _ = state
+        new = solved(b + shift * system.step(last.x), last.steps)
+        moved, size = system.norms(new.x - last.x, jnp.abs(new.x) + jnp.abs(b))
+        # The moves shrink by shift / (shift + complement) or more, so this is the most that they can still add up to.
+        left = jnp.where(moved <= plan.RESIDUAL_NOISE * u * size, 0, moved * shift / complement)
+        settled = (shift == 0) | (left <= plan.linear_accuracy(b.dtype) / plan.HEADROOM * size)
+        stuck = ~(moved < moved_before) | (new.steps >= jnp.minimum(goal.max_steps, plan.MOST_BACKUPS))
+        return new._replace(ok=new.ok & settled), moved, settled | stuck
+
+    if not shifts:
+        return solved(b, so_far.steps)
+    start = Result.unsolved(jnp.zeros_like(b), so_far.steps)
+    return loop.iterate(again, (start, start.error, jnp.array(False)), until=lambda state: state[2])[0]
 
 
 @partial(jax.jit, static_argnums=0)  # So that `where_needed` traces it once.
@@ -64,7 +83,7 @@ def _finish(transposed: bool, needed: Array, result: Result, task: _Task) -> Res
 
     def iteratively(so_far: Result) -> Result:
         goal = task.goal._replace(max_steps=(needed & ~factors) * task.goal.max_steps)
-        return corrections.solve(System(chain, transposed), task.b, task.mass, goal, unsolved(so_far.x, so_far.steps))
+        return corrections.solve(System(chain, transposed), task.b, task.mass, goal, so_far)
 
     directly = partial(_directly, transposed, task)
     if method == "banded":
@@ -98,8 +117,7 @@ def solve(chain: Chain, b: Array, mass: Array, goal: Goal, init: Array | None = 
     if init is not None:
         start = jnp.where(largest(init) < jnp.inf, System(chain, transposed).normalised(init / scale, task.mass), start)
 
-    unknown = jnp.array(jnp.inf, b.dtype)
-    result = Result(start, zeros, unknown, unknown, jnp.int32(0), jnp.array(False))
+    result = Result.unsolved(start, jnp.int32(0))
     if chain.plan.trial_sweeps:
         result = knowing_batch(partial(_by_sweeps, transposed), task, start)
     if chain.plan.linear != "sweeps":
@@ -128,9 +146,8 @@ def inverse(
 
     def matvec(pair: Array) -> Array:
         x, gain = pair
-        return jnp.stack(
-            [x - chain.discount.gamma * step(x) + constant.average(gain), gain + constant.average(x - gain)]
-        )
+        first = x - chain.discount.gamma * step(x) + constant.average(gain)
+        return jnp.stack([first, gain + constant.average(x - gain)])
 
     def or_nan(transposed: bool, _: Any, pair: Array) -> Array:
         result = solve(constant, pair[0], pair[1] if transposed else zeros, goal, transposed=transposed)

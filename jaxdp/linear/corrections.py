@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxdp import plan
 from jaxdp.linear import krylov
 from jaxdp.linear.chain import Chain
-from jaxdp.linear.system import Attempt, System
+from jaxdp.linear.system import System
 from jaxdp.numerics import loop
 from jaxdp.numerics.arrays import irregular, largest, roundoff
 from jaxdp.numerics.batching import in_64_bits
@@ -36,6 +36,11 @@ class Result(NamedTuple):
     """An estimate, not a bound."""
     steps: Array
     ok: Array
+
+    @classmethod
+    def unsolved(cls, x: Array, steps: Array) -> "Result":
+        unknown = jnp.array(jnp.inf, x.dtype)
+        return cls(x, jnp.zeros_like(x), unknown, unknown, steps, jnp.array(False))
 
 
 def _wide_residual(transposed: bool, chain: Chain, b: Array, x: Array) -> tuple[Array, Array]:
@@ -60,7 +65,7 @@ def _measured_amplification(chain: Chain, active: Array) -> Array:
     steps of inverse iteration find from an irregular vector.
     """
     system, ones = System(chain), jnp.ones(len(chain.ended), chain.dtype)
-    target = jnp.where(chain.relative, plan.SLOW_MODE_SHARE / len(ones) ** 0.5, 1 / 4)
+    target = jnp.where(chain.relative, plan.SLOW_MODE_SHARE / len(ones) ** 0.5, plan.TIME_TO_END_RESIDUAL)
 
     def step(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         b = system.centre(state[0] / largest(state[0]))
@@ -68,8 +73,10 @@ def _measured_amplification(chain: Chain, active: Array) -> Array:
         growth = largest(last.x) / largest(b)
         # Rounding that is more than a small part of the right side could hide a far slower mode.
         noise = plan.RESIDUAL_NOISE * roundoff(chain.dtype) * growth
-        clear = last.within(plan.RESIDUAL_NOISE, target) & (noise < 1 / 32)
-        solved = jnp.where(chain.relative, clear, (last.residual <= 2 * target) & (noise < 16))
+        clear = last.within(plan.RESIDUAL_NOISE, target) & (noise < 1 / (2 * plan.HEADROOM))
+        solved = jnp.where(
+            chain.relative, clear, (last.residual <= 2 * target) & (noise < plan.RESIDUAL_NOISE * target)
+        )
         return last.x, jnp.where(solved, jnp.maximum(2 * growth, state[1]), jnp.inf)
 
     start = (jnp.where(chain.relative, irregular(ones), 1), 0 * ones[0])
@@ -96,7 +103,7 @@ class _Round(NamedTuple):
     done: Array
 
 
-def solve(system: System, b: Array, mass: Array, goal: Goal, start: Attempt) -> Result:
+def solve(system: System, b: Array, mass: Array, goal: Goal, start: Result) -> Result:
     """Corrects `start`, which must have the right mass."""
     chain, u, zeros = system.chain, roundoff(b.dtype), jnp.zeros_like(b)
     active = start.steps < goal.max_steps
@@ -119,18 +126,17 @@ def solve(system: System, b: Array, mass: Array, goal: Goal, start: Attempt) -> 
         # However large the acceptable error, a solve with no goal goes as far as the rounding of x.
         aim = jnp.maximum(plan.RESIDUAL_AIM * u * (size + right), goal.residual / 2)
         ok = (error <= acceptable) | ((norm <= goal.residual) & (goal.residual > 0))
-        gaining = (error < last.error / 2) | (norm < last.residual / 2) | (corrected == 0)
+        gaining = (error < plan.PROGRESS * last.error) | (norm < plan.PROGRESS * last.residual) | (corrected == 0)
         done = (ok & ((corrected > 0) | (norm <= aim))) | ~gaining | ~(norm > 0) | ~(amplification < jnp.inf)
         done |= last.steps >= goal.max_steps
 
-        target = jnp.where(norm > aim * plan.RESIDUAL_AIM, aim, jnp.minimum(aim, acceptable / 16 / amplification))
+        target = jnp.where(
+            norm > aim * plan.RESIDUAL_AIM, aim, jnp.minimum(aim, acceptable / plan.HEADROOM / amplification)
+        )
         step = krylov.solve(system, residual, target, ~done * (goal.max_steps - last.steps))
         gain = jnp.where(corrected > 0, state.mean + system.gain(state.corrected, state.correction), mean)
         return _Round(Result(x, gain, norm, error, last.steps + step.steps, ok), step.x, residual, mean, done)
 
-    unknown = jnp.array(jnp.inf, b.dtype)
-    first = _Round(
-        Result(start.x, zeros, unknown, unknown, start.steps, jnp.array(False)), zeros, zeros, zeros, ~active
-    )
+    first = _Round(Result.unsolved(start.x, start.steps), zeros, zeros, zeros, ~active)
     result = loop.iterate(one_round, first, until=lambda state: state.done).result
     return result._replace(x=system.normalised(result.x, mass), gain=zeros if system.transposed else result.gain)

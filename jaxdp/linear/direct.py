@@ -31,12 +31,15 @@ def factor(chain: Chain, complement: Array, step: Map | None = None) -> Map:
     return banded.factor(band, lambda x: read(gamma * x), exits)
 
 
-def _discounted(chain: Chain, complement: Array) -> Inverse:
-    whole = factor(chain, complement)
+def init(chain: Chain) -> Inverse:
+    """Factors a chain. One that is `relative` must be `singular`, or have `plan.least_complement` or more."""
+    if chain.singular:
+        return _regenerative(chain)
+    whole = factor(chain, chain.discount.complement)
 
     def solve(b: Array) -> tuple[Array, Array]:
         x = whole(b)
-        return x, complement * chain.average(x)
+        return x, chain.discount.complement * chain.average(x)
 
     return solve
 
@@ -58,7 +61,7 @@ def _regenerative(chain: Chain) -> Inverse:
 
     time, trip = trips(ones)
     # A state that only the negligible discount stops is in another class, so no one gain fits.
-    time = jnp.where(time.max() * negligible < plan.ACCEPTABLE_ERROR, time, jnp.nan)
+    time = jnp.where(time.max() * negligible < plan.NEVER_HOME, time, jnp.nan)
 
     def solve(b: Array) -> tuple[Array, Array]:
         x, reward = trips(b)
@@ -75,17 +78,13 @@ class _Refinement(NamedTuple):
     stalled: Array
 
 
-def solve(system: System, b: Array, mass: Array, target: Array | float) -> tuple[Attempt, Array]:
+def solve(system: System, inverse: Inverse, b: Array, mass: Array, target: Array | float) -> tuple[Attempt, Array]:
     """The solution and its gain. They are accurate even in slow modes, which a residual cannot resolve."""
     chain, u, zeros = system.chain, roundoff(b.dtype), jnp.zeros_like(b)
-    complement = chain.discount.complement
-    if not chain.singular:
-        complement = jnp.where(chain.relative, jnp.maximum(complement, plan.least_complement(u)), complement)
-    inverse = _regenerative(chain) if chain.singular else _discounted(chain, complement)
     source = b
     if system.transposed:
         # The right side whose plain solution has the mass that is asked for.
-        missing = chain.average(complement * mass - b)
+        missing = chain.average(chain.discount.complement * mass - b)
         source += jnp.where(jnp.abs(missing) > plan.RESIDUAL_AIM * u * chain.average(jnp.abs(b)), missing, 0)
 
     def refine(state: _Refinement) -> _Refinement:
@@ -97,9 +96,11 @@ def solve(system: System, b: Array, mass: Array, target: Array | float) -> tuple
             change, gain = inverse(state.residual)
         new, residual = system.attempt(b, system.normalised(last.x + change, mass), last.steps + 1)
         best = select(first | (new.residual < last.residual), new, last)
-        return _Refinement(best, jnp.where(first, gain, state.gain), residual, ~(new.residual < 0.75 * last.residual))
+        return _Refinement(
+            best, jnp.where(first, gain, state.gain), residual, ~(new.residual < plan.SLOW_REFINEMENT * last.residual)
+        )
 
     def finished(state: _Refinement) -> Array:
-        return state.reached.within(plan.RESIDUAL_NOISE // 2, target) | state.stalled
+        return state.reached.within(plan.DIRECT_AIM, target) | state.stalled
 
     return loop.iterate(refine, _Refinement(unsolved(zeros), zeros, source, jnp.array(False)), finished)[:2]

@@ -22,9 +22,9 @@ class _Step(NamedTuple):
     steps: Array
 
 
-def _bicgstab(system: System, b: Array, target: Array, max_steps: Array) -> Array:
-    """The best iterate of BiCGStab (van der Vorst, 1992), for a b of norm 1. It can break down, or drift."""
-    # The usual choice, b itself, is orthogonal to the next residual on a cycle.
+def _bicgstab(system: System, b: Array, target: Array, max_steps: Array) -> _Step:
+    """BiCGStab (van der Vorst, 1992), for a b of norm 1. It can break down or drift, so it keeps its best iterate."""
+    # The usual choice, b itself, is orthogonal to the next residual on a cycle. Any small disturbance cures that.
     shadow = b + (largest(b) if system.transposed else 1) * irregular(b) / 8
 
     def step(last: _Step) -> _Step:
@@ -45,7 +45,7 @@ def _bicgstab(system: System, b: Array, target: Array, max_steps: Array) -> Arra
 
     zeros = jnp.zeros_like(b)
     start = _Step(zeros, b, b, (shadow * b).sum(), zeros, jnp.ones((), b.dtype), jnp.int32(0))
-    return loop.iterate(step, start, finished).best
+    return loop.iterate(step, start, finished)
 
 
 class _Round(NamedTuple):
@@ -66,17 +66,20 @@ def solve(system: System, b: Array, target: Array | float, max_steps: Array | in
     def one_round(state: _Round) -> _Round:
         last, length = state.reached, jnp.minimum(state.length, max_steps - state.reached.steps)
         aim = jnp.maximum(jnp.maximum(target, u * last.size) / last.residual, plan.RESIDUAL_AIM * u)
-        x = last.x + last.residual * _bicgstab(system, state.residual / last.residual, aim, length)
-        tried = system.attempt(b, x, last.steps)
+        found = _bicgstab(system, state.residual / last.residual, aim, length)
+        tried = system.attempt(b, last.x + last.residual * found.best, last.steps)
         best, residual = select(tried[0].residual < last.residual, tried, (last, state.residual))
 
-        quick = best.residual < last.residual / 4
-        count = jnp.where(quick | best.within(plan.RESIDUAL_NOISE, target), 0, length)
+        steps = last.steps + found.steps
+        quick = best.residual < plan.PROGRESS**2 * last.residual
+        count = jnp.where(quick | best.within(plan.RESIDUAL_NOISE, target), 0, jnp.minimum(length, max_steps - steps))
         change, residual, norm = sweeps.damped(system, residual, count)
-        best = Attempt(best.x + change, norm, best.size, last.steps + length + count)
-        # News crosses the chain in S sweeps, so only a longer round that gains nothing shows a stall.
-        long_enough = best.within(plan.RESIDUAL_NOISE) | (length > 2 * len(b) + plan.SPARE_ROUNDS)
-        return _Round(best, residual, jnp.where(quick, 1, 2) * length, ~(norm < last.residual / 2) & long_enough)
+        best = Attempt(best.x + change, norm, best.size, steps + count)
+        # A reward may take S sweeps to reach every state, so only a longer round that gains nothing has stalled.
+        long_enough = best.within(plan.RESIDUAL_NOISE) | (state.length > 2 * len(b) + plan.SPARE_SWEEPS)
+        return _Round(
+            best, residual, jnp.where(quick, 1, 2) * state.length, ~(norm < plan.PROGRESS * last.residual) & long_enough
+        )
 
     def finished(state: _Round) -> Array:
         last = state.reached

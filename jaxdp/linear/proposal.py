@@ -55,7 +55,7 @@ def _by_krylov(chain: Chain, b: Array, target: Array, active: Array) -> Correcti
 
 
 def _by_band(chain: Chain, b: Array, target: Array) -> Correction:
-    last, gain = direct.solve(System(chain), b, jnp.zeros_like(b), target)
+    last, gain = direct.solve(System(chain), direct.init(chain), b, jnp.zeros_like(b), target)
     return Correction(last.x, gain[0])
 
 

@@ -14,7 +14,8 @@ def solve(system: System, b: Array, start: Array, target: Array, max_steps: Arra
 
     def sweep(last: Attempt) -> Attempt:
         attempt, residual = system.attempt(b, last.x, last.steps + 1)
-        return attempt._replace(x=last.x + residual)
+        # On a periodic chain, rounding can keep undamped sweeps swinging far above the residual that is asked for.
+        return attempt._replace(x=last.x + jnp.where(last.steps < plan.MIXED_SWEEPS, 1, plan.DAMPING) * residual)
 
     def finished(last: Attempt) -> Array:
         return last.within(plan.RESIDUAL_AIM, target) | (last.steps >= max_steps) | jnp.isnan(last.residual)

@@ -75,6 +75,6 @@ class System:
         return self.chain.average(weight * (b - self.apply(x))) / jnp.where(total > 0, total, 1)
 
 
-def unsolved(x: Array, steps: Array | int = 0) -> Attempt:
+def unsolved(x: Array) -> Attempt:
     """A starting point, whose residual is not yet known."""
-    return Attempt(x, jnp.array(jnp.inf, x.dtype), jnp.zeros((), x.dtype), jnp.asarray(steps, jnp.int32))
+    return Attempt(x, jnp.array(jnp.inf, x.dtype), jnp.zeros((), x.dtype), jnp.int32(0))

@@ -33,7 +33,7 @@ class Progress(NamedTuple):
 
     def after(self, problem: Problem, values: Array, span: Span) -> "Progress":
         """Notes one backup."""
-        log = self.log.record(problem.answer(values, gain(problem, span)), bound(problem, span))
+        log = self.log.record(problem.answer(values, problem.span_gain(span)), problem.span_bound(span))
         since_least = jnp.where(span.width < self.least_width, 0, self.since_least + 1)
         return Progress(log, self.work + 1, jnp.minimum(span.width, self.least_width), since_least, self.changing)
 
@@ -65,17 +65,6 @@ class Setting(NamedTuple):
     """The model's `_approximate` form, if the members of a batch share its matrix."""
 
 
-def gain(problem: Problem, span: Span) -> Array:
-    return jnp.where(problem.episodic, 0, problem.discount.gamma * span.middle)
-
-
-def bound(problem: Problem, span: Span) -> Array:
-    """At a discount of 1, backups prove nothing."""
-    return jnp.where(
-        problem.episodic, jnp.inf, bounds.span_bound(problem.prepared, problem.discount, problem.horizon, span)
-    )
-
-
 def noise(span: Span) -> Array:
     """The width that rounding is likely to leave."""
     return plan.SPAN_NOISE * roundoff(span.before.dtype) * (span.before + span.after)
@@ -94,11 +83,11 @@ class Stop:
     """How many rounds may fail to narrow a span that is near rounding."""
 
     def __call__(self, last: Iterate) -> Array:
-        earned = plan.SWEEPS_A_HALVING * jnp.maximum(jnp.log2(self.first.width / last.span.width), 0)
+        bonus = plan.SWEEPS_A_HALVING * jnp.maximum(jnp.log2(self.first.width / last.span.width), 0)
         most_rounds = self.setting.limits.max_iter
         if self.problem.backup.regularised:
             most_rounds = jnp.minimum(most_rounds, plan.REGULARISED_ROUNDS)
-        spent = ~(last.progress.work < self.budget + earned) | (last.progress.log.iterations >= most_rounds)
+        spent = ~(last.progress.work < self.budget + bonus) | (last.progress.log.iterations >= most_rounds)
         return ~self.setting.active | self._settled(last) | spent
 
     def _settled(self, last: Iterate) -> Array:
@@ -106,31 +95,29 @@ class Stop:
         span, tol = last.span, self.setting.limits.tol
         done = (span.width <= noise(span)) | ~jnp.isfinite(span.width)
         if tol is not None:
-            done |= bound(self.problem, span) <= tol
-        # Far from rounding, the span can stand still for as long as news takes to cross the states.
-        near_rounding = span.width <= 4 * bounds.backup_rounding(self.problem.prepared, span)
+            done |= self.problem.span_bound(span) <= tol
+        # Far from rounding, the span can stand still for as long as a reward takes to reach the farthest state.
+        near_rounding = span.width <= plan.NEAR_ROUNDING * bounds.backup_rounding(self.problem.prepared, span)
         patience = jnp.where(near_rounding, self.patience, len(last.values) + 2 * plan.FROZEN_BACKUPS)
         return done | (last.progress.since_least >= patience)
 
     def verdict(self, last: Iterate) -> tuple[Estimate, Array]:
         """The estimate that the loop ended with, and whether it is good enough to stop at."""
-        problem, limits, log = self.problem, self.setting.limits, last.progress.log
-        error = bound(problem, last.span)
-        good = (
-            _at_full_accuracy(problem, last)
-            if limits.tol is None
-            else bounds.rounded_up(error, problem.horizon) <= limits.tol
-        )
-        cut_short = ~good & ~self._settled(last) & (log.iterations >= limits.max_iter)
+        problem, (tol, max_iter, _), log = self.problem, self.setting.limits, last.progress.log
+        error, no = problem.span_bound(last.span), jnp.array(False)
+        good = _at_full_accuracy(problem, last) if tol is None else bounds.rounded_up(error, problem.horizon) <= tol
+        good &= error < jnp.inf
+        cut_short = ~good & ~self._settled(last) & (log.iterations >= max_iter)
         advantage = last.q - last.values[:, None]
-        no = jnp.array(False)
-        return Estimate(last.values, gain(problem, last.span), advantage, last.policy, error, log, cut_short, no), good
+        return Estimate(
+            last.values, problem.span_gain(last.span), advantage, last.policy, error, log, cut_short, no
+        ), good
 
 
 def _at_full_accuracy(problem: Problem, last: Iterate) -> Array:
     """Whether policy iteration could add little. This goes by the likely error, since the bound is pessimistic."""
     span, u = last.span, roundoff(problem.dtype)
-    answer = problem.answer(last.values, gain(problem, span))
+    answer = problem.answer(last.values, problem.span_gain(span))
     size, reward = maxima(jnp.abs(answer), mean_size(problem.prepared.R, last.policy))
     likely = problem.horizon * (problem.discount.gamma * span.width / 2 + u * (span.before + span.after))
     cancelled = jnp.minimum(plan.FULL_ACCURACY * problem.horizon * reward, plan.CANCELLED_ACCURACY * size)
@@ -140,4 +127,7 @@ def _at_full_accuracy(problem: Problem, last: Iterate) -> Array:
     allowed = jnp.minimum(allowed, plan.typical_accuracy(u) * typical(answer, size))
     # Values that should be 0 shrink until they underflow, and only policy iteration makes them exact.
     underflows = (size > 0) & (size < jnp.finfo(size.dtype).tiny / u**2)
-    return (likely <= allowed) & (bound(problem, span) <= plan.ACCEPTABLE_ERROR / 2 * size) & ~underflows
+    acceptable = (
+        bounds.rounded_up(problem.span_bound(span), problem.horizon * (size > 0)) <= plan.ACCEPTABLE_ERROR * size
+    )
+    return (likely <= allowed) & acceptable & ~underflows

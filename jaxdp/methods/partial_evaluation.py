@@ -60,11 +60,9 @@ def _sweep(problem: Problem, setting: Setting, last: Iterate, base: Array, scale
 
         def whole_sweep(x: Array) -> Array:
             future = jnp.where(weight > 0, weight * model._expect(x), 0)
-            return (
-                residual + policy_mean(future, policy)
-                if exact
-                else problem.backup.sweep(advantage, residual, policy, future)
-            )
+            if exact:
+                return residual + policy_mean(future, policy)
+            return problem.backup.sweep(advantage, residual, policy, future)
 
     def sweep(_: Any, x: Array) -> Array:
         return whole_sweep(x) if problem.damping == 1 else x + problem.damping * (whole_sweep(x) - x)
@@ -77,6 +75,7 @@ def _needed_width(problem: Problem, setting: Setting, last: Iterate) -> Array:
     floor, tol = iterates.noise(last.span), setting.limits.tol
     if tol is None:
         return floor
+    # The span bound counts half the width and one rounding. The next backup rounds each end of the span once more.
     return jnp.maximum(floor, 2 * (tol / problem.horizon - 3 * bounds.backup_rounding(problem.prepared, last.span)))
 
 
@@ -106,9 +105,8 @@ def _sweep_enough(
         accurate = last.change <= jnp.maximum(needed, 2 * plan.SPAN_NOISE * u)
         enough = (last.change <= plan.useful_change(changing)) & (last.sweeps >= schedule.fewest)
         spent = last.sweeps >= jnp.where(changing > 0, schedule.most, problem.prepared.plan.sweep_budget)
-        stalled = (last.change >= plan.STALLED * last.change_before) & (
-            last.change < plan.SWEEP_NOISE * u * last.sweeps
-        )
+        noisy = last.change < plan.SWEEP_NOISE * u * last.sweeps
+        stalled = noisy & (last.change >= plan.STALLED * last.change_before)
         return accurate | enough | spent | stalled | jnp.isnan(last.change)
 
     unknown = jnp.array(jnp.inf, start.dtype)

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 
 from jaxdp import bounds, plan
 from jaxdp.backups.base import Backup
-from jaxdp.bounds import Advantages, Values
+from jaxdp.bounds import Advantages, Span, Values
 from jaxdp.linear.chain import Chain
 from jaxdp.methods.log import Log
 from jaxdp.models.base import Differences
@@ -38,6 +38,7 @@ class Estimate(NamedTuple):
     cut_short: Array
     """Whether `max_iter` ran out."""
     unbounded: Array
+    """Whether some value was found to be infinite or undefined."""
 
 
 class Doubt(NamedTuple):
@@ -107,6 +108,14 @@ class Problem(Record):
         return self
 
     # What is reported.
+
+    def span_gain(self, span: Span) -> Array:
+        """The gain that goes with a backup's values."""
+        return jnp.where(self.episodic, 0, self.discount.gamma * span.middle)
+
+    def span_bound(self, span: Span) -> Array:
+        """The error of those values and that gain. At a discount of 1, backups prove nothing."""
+        return jnp.where(self.episodic, jnp.inf, bounds.span_bound(self.prepared, self.discount, self.horizon, span))
 
     def offset(self, gain: Array) -> Array:
         return gain / jnp.where(self.episodic, 1, self.discount.complement)

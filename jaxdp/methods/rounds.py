@@ -37,21 +37,10 @@ class Task(NamedTuple):
     def first(cls, problem: Problem, limits: Limits, start: Estimate, active: Array) -> "Task":
         high = jnp.where(problem.ended | ~jnp.isfinite(start.values), 0, start.values)
         gain = jnp.where(problem.relative & jnp.isfinite(start.gain), start.gain, 0)
-        zero, prepared = jnp.zeros_like(gain), problem.prepared
-        target = zero if limits.tol is None else limits.tol / problem.horizon / 2
-        values, yes = Values(high, jnp.zeros_like(high), gain), jnp.array(True)
-        return cls(
-            prepared.R,
-            prepared.reward_error,
-            values,
-            start.policy,
-            target,
-            zero,
-            limits.max_iter,
-            start.log,
-            active,
-            yes,
-        )
+        zero, values = jnp.zeros_like(gain), Values(high, jnp.zeros_like(high), gain)
+        target = zero if limits.tol is None else plan.TOL_SHARE * limits.tol / problem.horizon
+        R, error = problem.prepared.R, problem.prepared.reward_error
+        return cls(R, error, values, start.policy, target, zero, limits.max_iter, start.log, active, jnp.array(True))
 
     def next(self, R: Array, policy: Policy, active: Array) -> "Task":
         """A run on other rewards, from values of zero, which is neither logged nor limited."""
@@ -104,7 +93,7 @@ class Progress(NamedTuple):
         negligible = jnp.maximum(roundoff(problem.dtype) * typical(answer, size) / problem.horizon, task.floor)
 
         new_policy = (self.rounds == 0) | (gain > 0)
-        refining = (evaluation.excess > negligible) & (evaluation.excess < self.excess / 2)
+        refining = (evaluation.excess > negligible) & (evaluation.excess < plan.PROGRESS * self.excess)
         doubtful = self.doubtful + ((gain > 0) & (gain <= plan.DOUBTFUL_GAIN * evaluation.noise))
         unbounded = choice.unbounded & task.seeks_cycles
         cycling = (doubtful > plan.DOUBTFUL_ROUNDS) | (self.rounds > len(answer) + plan.SPARE_ROUNDS)
@@ -115,7 +104,10 @@ class Progress(NamedTuple):
         bound = _bound(problem, values, found, residual_bound)
         log = self.log.record(answer, bound, new=self.excess == jnp.inf, keep=self.rounds > 0)
         cut_short = ~done & new_policy & (log.iterations >= task.max_iter)
-        excess, target = jnp.where(new_policy, jnp.inf, evaluation.excess), jnp.maximum(negligible, task.target / 4)
+        excess, target = (
+            jnp.where(new_policy, jnp.inf, evaluation.excess),
+            jnp.maximum(negligible, plan.PROGRESS**2 * task.target),
+        )
         return Progress(log, self.rounds + 1, doubtful, excess, target, done | cut_short, cut_short, unbounded)
 
 
@@ -135,7 +127,8 @@ class Round(NamedTuple):
         bound = _bound(problem, values, self.found, maxima(self.residual_bounds)[0])
         advantage = self.found.advantage[:, : problem.prepared.R.shape[1]] - self.residual[:, None]
         bound = jnp.where(progress.rounds > 0, bound, jnp.inf)
-        return Estimate(values.high, values.gain, advantage, self.policy, bound, progress.log, *progress[-2:])
+        outcome = progress.log, progress.cut_short, progress.unbounded
+        return Estimate(values.high, values.gain, advantage, self.policy, bound, *outcome)
 
 
 def _bound(problem: Problem, values: Values, found: Advantages, residual_bound: Array) -> Array:
@@ -153,8 +146,9 @@ def corrected(problem: Problem, task: Task, last: Round, correction: Correction)
 
 def assess(problem: Problem, task: Task, last: Round, correction: Correction, found: Advantages) -> Evaluation:
     residual = jnp.where(problem.ended, 0, problem.backup.earned(found.advantage, last.policy))
-    # The backup's own rounding is a worst case, of which about a quarter occurs.
-    noise = policy_mean(found.noise, last.policy) + problem.backup.rounding(found.advantage, residual) / 4
+    noise = (
+        policy_mean(found.noise, last.policy) + problem.backup.rounding(found.advantage, residual) / plan.NEAR_ROUNDING
+    )
     excess, largest_noise, left, before, step = maxima(
         jnp.abs(residual) - noise, noise, *map(jnp.abs, (residual, last.residual, correction.values))
     )

@@ -28,6 +28,7 @@ class Turn(NamedTuple):
     rounding: Array
     """That of adding the solution's values up."""
     notes: Any = None
+    """Anything else that a criterion keeps."""
 
     @classmethod
     def first(cls, task: Task, start: Estimate, notes: Any = None) -> "Turn":
@@ -55,15 +56,14 @@ def pose(problem: Problem, limits: Limits, turn: Turn, solved: Round, exempt: Ar
     common = jnp.where(problem.episodic, jnp.maximum(plan.MARGIN * scale, least), 0)
     R = jnp.where(problem.ended[:, None] & (R > -jnp.inf), 0, R + jnp.where(exempt, 0, (common + own)[:, None]))
 
-    loose = estimate.bound > (plan.TIGHT_BOUND * u * size if limits.tol is None else limits.tol / 2)
+    loose = estimate.bound > (plan.TIGHT_BOUND * u * size if limits.tol is None else plan.TOL_SHARE * limits.tol)
     active = turn.task.active & loose & ~estimate.unbounded & (problem.episodic | ~estimate.cut_short)
     active &= backup.risk_neutral  # Otherwise the error problem would need other transitions.
-    # With a discount, a residual within this adds a few of the error problem's rewards to the bound.
-    target = jnp.where(problem.episodic, common / 2, 4 * problem.discount.complement * scale)
+    # A residual within the margin adds nothing to the bound. With a discount, this one adds a few steps' rewards.
+    target = jnp.where(problem.episodic, plan.TOL_SHARE * common, plan.SPARE_STEPS * scale / problem.horizon)
     task = turn.task.next(R, solved.policy, active)._replace(target=target, seeks_cycles=jnp.array(False))
-    return Turn(
-        task, estimate, common + own, problem.answer_rounding(solved.found.largest_value, estimate.gain), turn.notes
-    )
+    rounding = problem.answer_rounding(solved.found.largest_value, estimate.gain)
+    return Turn(task, estimate, common + own, rounding, turn.notes)
 
 
 def sharpen(problem: Problem, turn: Turn, error: Round, residual_bounds: Array | None = None) -> Turn:

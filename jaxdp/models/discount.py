@@ -21,8 +21,8 @@ class Discount(NamedTuple):
         return cls(gamma, 1 - gamma)
 
     @property
-    def least_complement(self) -> float:
-        """What is known before the program runs: a traced discount may be 1."""
+    def known_complement(self) -> float:
+        """The least that the complement is known to be before the program runs: a traced discount may be 1."""
         return 0.0 if is_traced(self) else self.complement
 
     @property

@@ -92,9 +92,9 @@ def is_usable(mass: Array) -> Array:
 def plan_for(model: Model, discount: Discount | None = None, **options: bool) -> Plan:
     """The plan at this discount, or else at any. The options are those of `plan.for_horizon`."""
     general = plans.choose(model.n_states, model._structure, model._band.width if model._band else None)
-    if discount is None or not discount.least_complement:
+    if discount is None or not discount.known_complement:
         return general
-    return plans.for_horizon(general, 1 / discount.least_complement, model.dtype, **options)
+    return plans.for_horizon(general, 1 / discount.known_complement, model.dtype, **options)
 
 
 def prepare(model: Model, checked: RowSums | None = None, plan: Plan = plans.ONE_BACKUP) -> Prepared:

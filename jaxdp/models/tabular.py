@@ -14,6 +14,7 @@ from jaxtyping import Float
 from jaxdp.models.base import Differences, Model, Outcomes, RowSums
 from jaxdp.numerics.arrays import is_nonzero, least_payment, roundoff, row_totals, take, two_sum
 from jaxdp.numerics.autodiff import finite, gathered, overwrite
+from jaxdp.plan import FAIR_BET
 
 Term = Callable[[Outcomes], Any]
 Columns = Callable[[Array | int, int], Outcomes]
@@ -157,7 +158,7 @@ class Tabular(Model):
         mean = paid / jnp.where(mass > 0, finite(mass), 1)
         u = roundoff(self.dtype)
         # A fair bet pays exactly 0, or at a discount of 1 its rounding would be earned for ever.
-        fair = (jnp.abs(mean) <= 4 * u * size) & (size > 0)
+        fair = (jnp.abs(mean) <= FAIR_BET * u * size) & (size > 0)
         mean = overwrite(mean, fair | (special != 0), special)
         error = u * ((jnp.minimum(count, self._terms) + 6) * size + (self._terms + 2) * jnp.abs(finite(mean)))
         return RowSums(mass, mean, lax.stop_gradient(error + count * least))

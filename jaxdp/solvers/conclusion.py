@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from jaxdp import bounds, plan
 from jaxdp.methods.problem import Estimate, Limits, Problem
-from jaxdp.models.policy import mean_size
+from jaxdp.models.policy import Policy, mean_size, policy_mean
 from jaxdp.numerics.arrays import is_float, maxima
 from jaxdp.solvers.derivative import Root, differentiable
 from jaxdp.solvers.solution import History, Solution, Status, blanked_unless
@@ -49,20 +49,25 @@ def conclude(
 
 def _judge(problem: Problem, limits: Limits, estimate: Estimate, answer: Array, valid: Array) -> tuple[Array, ...]:
     """The status, the bound to report, and whether the answer is finite."""
-    prepared, policy = problem.prepared, estimate.policy
-    cancelled = plan.ACCEPTABLE_CANCELLED * mean_size(prepared.R, policy)
-    if prepared.reward_error is not None:  # Rewards can also cancel within one action.
-        cancelled += plan.FAIR_BET * mean_size(prepared.reward_error, policy)
-    size, cancelled = maxima(jnp.abs(answer), cancelled)
+    size, acceptable = _size_and_acceptable_error(problem, estimate.policy, answer)
     steps = jnp.where(problem.episodic, len(answer), problem.horizon)
     bound = bounds.rounded_up(estimate.bound, jnp.where(size > 0, steps, 0))
-    if limits.tol is None:
-        acceptable = jnp.maximum(plan.ACCEPTABLE_ERROR * size, jnp.where(problem.episodic, 1, steps) * cancelled)
-        success = ~estimate.cut_short & (bound <= acceptable)
-    else:
-        success = bound <= limits.tol
+    success = ~estimate.cut_short & (bound <= acceptable) if limits.tol is None else bound <= limits.tol
     success &= (bound < jnp.inf) & (size < jnp.inf)
     status = jnp.where(estimate.cut_short, Status.MAX_ITER, Status.PRECISION)
     status = jnp.where(estimate.unbounded, Status.UNBOUNDED, jnp.where(success, Status.CONVERGED, status))
     status = jnp.where(valid, status, Status.INVALID).astype(jnp.int32)
     return status, jnp.where(status <= Status.PRECISION, jnp.fmin(bound, jnp.inf), jnp.inf), size < jnp.inf
+
+
+def _size_and_acceptable_error(problem: Problem, policy: Policy, answer: Array) -> tuple[Array, Array]:
+    """max|answer|, and the largest bound that counts as success when no tolerance is given."""
+    R, error = problem.prepared.R, problem.prepared.reward_error
+    within_action = jnp.zeros_like(answer) if error is None else plan.FAIR_BET * policy_mean(error, policy)
+    pays, costs = (policy_mean(side.astype(R.dtype), policy) > 0 for side in (R > 0, R < 0))
+    size, reward, within_action, pays, costs = maxima(jnp.abs(answer), mean_size(R, policy), within_action, pays, costs)
+    horizon = jnp.where(problem.episodic, 1, problem.horizon)
+    # Only rewards of both signs can cancel in step after step. Entropy is one that pays.
+    repeats = jnp.where((pays | problem.backup.regularised) & costs, horizon, 1)
+    cancelled = plan.ACCEPTABLE_CANCELLED * repeats * reward + horizon * within_action
+    return size, jnp.maximum(plan.ACCEPTABLE_ERROR * size, cancelled)

@@ -43,6 +43,7 @@ class Call:
     criterion: type[Problem] = dataclasses.field(metadata={"static": True})
     model: Model
     checked: Any
+    """The `RowSums` from when a concrete model was built, or None."""
     plan: plan.Plan
     backup: Backup
     discount: Discount
@@ -61,22 +62,22 @@ def first(
     call: Call, start: Start, *, method: Method, history: int, progress: bool
 ) -> tuple[Solution, Array, Estimate]:
     """The solution after the first stage, whether the second is needed, and what that would start from."""
-    problem, limits, valid = _pose(call)
-    estimate, needed, valid = _back_up(problem, limits, valid, start, method, history, progress)
+    problem, limits, valid = _problem(call)
+    estimate, needed, valid = _back_up(problem.for_search(), limits, valid, start, method, history, progress)
     solution = conclude(problem, limits, estimate, valid, call.keep_last, last=~needed)
     return solution, needed, estimate._replace(advantage=None)  # type: ignore[arg-type]
 
 
 @compiled()
 def second(call: Call, estimate: Estimate) -> Solution:
-    problem, limits, valid = _pose(call)
+    problem, limits, valid = _problem(call)
     estimate = problem.for_search().finish(limits, estimate._replace(advantage=problem.prepared.R), valid)
     return conclude(problem, limits, estimate, valid, call.keep_last)
 
 
 @compiled("method", "history", "progress")
 def both(call: Call, start: Start, *, method: Method | None, history: int, progress: bool) -> Solution:
-    problem, limits, valid = _pose(call)
+    problem, limits, valid = _problem(call)
     constant = lax.stop_gradient(problem).for_search()
     estimate, needed, valid = _back_up(constant, limits, valid, lax.stop_gradient(start), method, history, progress)
     member_bytes = working_bytes(problem.prepared)
@@ -90,7 +91,7 @@ def _finish(needed: Array, estimate: Estimate, given: tuple[Problem, Limits]) ->
     return problem.finish(limits, estimate, needed)
 
 
-def _pose(call: Call) -> tuple[Problem, Limits, Array]:
+def _problem(call: Call) -> tuple[Problem, Limits, Array]:
     """The problem and the limits in the model's dtype, and whether all input is valid."""
     prepared = prepare(call.model, call.checked, call.plan)
     discount, valid = call.discount.cast(prepared.R.dtype)
@@ -120,15 +121,8 @@ def _back_up(
     if policy is not None and (method or is_float(policy)):
         brief = Limits(None, jnp.int32(MAX_INDEX) if limits.sweeps is None else limits.sweeps)
         how = modified_policy_iteration.run if limits.sweeps is None else value_iteration.run
-        evaluated = _run(
-            how,
-            problem.changed(backup=Expectation(policy)),
-            brief,
-            values,
-            Log.empty(0, prepared.R[:, 0], False),
-            valid,
-        )
-        values, policy = evaluated[0].values, None
+        given, unlogged = problem.changed(backup=Expectation(policy)), Log.empty(0, prepared.R[:, 0], False)
+        values, policy = _run(how, given, brief, values, unlogged, valid)[0].values, None
     if method is None:
         return _unproved(problem, values, policy, log), valid, valid
     estimate, good = _run(method, problem, limits, values, log, valid)
