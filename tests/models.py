@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxdp
 
@@ -117,3 +118,8 @@ def unchecked(kind, arrays):
 
 
 _builders = {kind: jax.jit(lambda arrays, kind=kind: build(kind, arrays)) for kind in KINDS}
+
+
+def by_default(cases, *chosen):
+    """Parameters of which only the chosen ones run without `--full`."""
+    return [pytest.param(case, marks=[] if case in chosen else [pytest.mark.full]) for case in cases]

@@ -11,7 +11,7 @@ import jaxdp
 from jaxdp import Status
 from tests import reference
 from tests.exact import Exact, distance
-from tests.models import build, padded
+from tests.models import build, by_default, padded
 
 
 def haddad_monmege(n, way_out=None, steps=False):
@@ -26,7 +26,7 @@ def haddad_monmege(n, way_out=None, steps=False):
     return padded(states, (121, 2, 2))
 
 
-@pytest.mark.parametrize("kind", ["dense", "sparse"])
+@pytest.mark.parametrize("kind", by_default(["dense", "sparse"], "sparse"))
 def test_very_long_episodes_are_right_or_refused(kind, dtype):
     def solved(n, **options):
         solution = jaxdp.solve(build(kind, haddad_monmege(n, **options).astype(dtype)), 1, allow_unconverged=True)

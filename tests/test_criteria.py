@@ -8,7 +8,7 @@ import pytest
 import jaxdp
 from jaxdp import Status
 from tests import reference
-from tests.models import KINDS, A, S, awkward, build, padded, random_policy
+from tests.models import KINDS, A, S, awkward, build, by_default, padded, random_policy
 
 
 def endless(seed, dtype, restart=False):
@@ -25,10 +25,10 @@ def endless(seed, dtype, restart=False):
 
 
 def kinds(*default):
-    return [pytest.param(kind, marks=[] if kind in default else [pytest.mark.full]) for kind in KINDS]
+    return by_default(KINDS, *default)
 
 
-@pytest.mark.parametrize("kind", kinds("dense", "event"))
+@pytest.mark.parametrize("kind", kinds("event"))
 def test_soft(kind, dtype):
     run = jax.jit(lambda arrays, gamma, t: jaxdp.solve_soft(build(kind, arrays), gamma, temperature=t))
     eps = float(np.finfo(dtype).eps)
@@ -116,7 +116,7 @@ def test_backward_induction(kind, temperature):
     np.testing.assert_allclose(solution.policy[-1], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", kinds("dense", "event"))
+@pytest.mark.parametrize("kind", kinds("dense"))
 def test_occupancy_and_stationary_distribution(kind, dtype):
     @jax.jit
     def run(arrays, policy, gamma, start):

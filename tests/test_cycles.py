@@ -69,8 +69,14 @@ def test_shaped_rewards_solve(kind, dtype):
     assert converged >= 54
 
 
-@pytest.mark.parametrize("solver", ["solve", "auto"])
-@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.parametrize(
+    ("kind", "solver"),
+    [
+        pytest.param(kind, solver, marks=[] if solver == "solve" or kind == "sparse" else [pytest.mark.full])
+        for kind in KINDS[1:]
+        for solver in ("solve", "auto")
+    ],
+)
 def test_a_way_out_however_unlikely_is_right_or_refused(kind, solver, dtype):
     tiny = float(np.finfo(dtype).tiny)
     for chance in (1e-3, 1e-10, 1e-14, 1e-20, 1e-35, 10 * tiny, tiny / 100):

@@ -35,9 +35,8 @@ def finish(*processes):
 @pytest.mark.parametrize(
     "what",
     [
-        "dense,sparse,event,operator,example",
-        "explicit,batch,explicit context,unsharded",
-        pytest.param("explicit batch", marks=pytest.mark.full),
+        "dense,sparse,example,explicit,batch,explicit context",
+        pytest.param("event,operator,unsharded,explicit batch", marks=pytest.mark.full),
     ],
 )
 def test_four_devices(what):

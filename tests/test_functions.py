@@ -247,6 +247,7 @@ _built = jax.jit(build, static_argnums=0)
 _densified = jax.jit(jaxdp.to_dense)
 
 
+@pytest.mark.full
 def test_every_route_to_a_model_gives_one_answer():
     inside = jax.jit(lambda kind, arrays: jaxdp.solve(build(kind, arrays), 0.875), static_argnums=0)
     for seed in range(6):

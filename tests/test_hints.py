@@ -7,7 +7,7 @@ import pytest
 
 import jaxdp
 from jaxdp.models import probing
-from tests.models import Arrays, build
+from tests.models import Arrays, build, by_default
 
 N = 600
 AGES = np.arange(N)
@@ -26,7 +26,7 @@ def with_chance(base, q):
     return base.replace(prob=arrays.prob) if hasattr(base, "prob") else base.replace(params=arrays[:2])
 
 
-@pytest.mark.parametrize("kind", ["sparse", "operator", pytest.param("event", marks=pytest.mark.full)])
+@pytest.mark.parametrize("kind", by_default(["sparse", "operator", "event"], "sparse"))
 def test_a_band_from_other_probabilities(kind):
     base = build(kind, ageing(0.0), **({"bandwidth": 1} if kind == "operator" else {}))
     assert base._band.width == 1
@@ -48,6 +48,7 @@ def test_a_ring_with_a_wrong_bandwidth():
     np.testing.assert_allclose(jaxdp.stationary_distribution(ring, STAY), 1 / N, rtol=1e-4)
 
 
+@pytest.mark.full
 def test_a_wrong_band_skips_no_check():
     """Two halves that barely meet, one of them by a long jump. A residual cannot tell their shares."""
     half, s = N // 2, AGES[:, None]

@@ -8,9 +8,10 @@ from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
 import jaxdp
-from tests.models import KINDS, Arrays, build
+from tests.models import KINDS, Arrays, build, by_default
 
 N = 300
+DEFAULT_KINDS = {("sparse", "float32"), ("operator", "float64")}
 
 
 def chain(name, n=N):
@@ -39,33 +40,37 @@ def chain(name, n=N):
     return Arrays(next_state, prob, R, np.ones((n, 2), bool), np.zeros(n, bool))
 
 
-def lu_solution(arrays, gamma):
-    """The optimal values, and the discounted visits from state 0."""
+def lu_solution(arrays, gamma, policy=None):
+    """The optimal values, or those of a given policy, and the discounted visits from state 0."""
     n, n_actions, k = arrays.prob.shape
     prob = arrays.prob.astype(float) / arrays.prob.sum(-1, keepdims=True, dtype=float) * ~arrays.terminal[:, None, None]
     P = sparse.csr_array(
         (prob.ravel(), (np.repeat(np.arange(n * n_actions), k), arrays.next_state.ravel())),
         (n * n_actions, n),
     )
-    R, policy = arrays.R * ~arrays.terminal[:, None], np.zeros(n, int)
+    R, given = arrays.R * ~arrays.terminal[:, None], policy is not None
+    policy = np.asarray(policy) if given else np.zeros(n, int)
     while True:
         system = sparse.eye_array(n) - gamma * P[np.arange(n) * n_actions + policy]
         v = spsolve(system.tocsc(), R[np.arange(n), policy].astype(float))
         q = R + gamma * (P @ v).reshape(n, n_actions)
         better = q.max(1) > q[np.arange(n), policy] + 1e-13 * np.abs(v).max()
-        if not better.any():
+        if given or not better.any():
             return v, spsolve(system.T.tocsc(), np.eye(1, n)[0]) * ~arrays.terminal
         policy = np.where(better, q.argmax(1), policy)
 
 
-def check(mdp, arrays, gamma, accuracy):
+def check(mdp, arrays, gamma, accuracy, direct=False):
     solution, slope = _solve_and_differentiate(mdp, mdp.R, gamma)
-    v, visits = lu_solution(arrays, float(gamma))
+    v, visits = lu_solution(arrays, float(gamma))[0], lu_solution(arrays, float(gamma), solution.policy)[1]
     assert solution.converged
     error = np.abs(solution.value - v).max()
     assert error <= solution.error_bound + 1e-11 * np.abs(v).max()  # The reference rounds too.
     assert error <= accuracy * np.abs(v).max()
-    assert np.abs(slope.sum(1) - visits).sum() <= accuracy * visits.sum()
+    # Iterative solves stop at a residual of 8 roundoffs of the solution and the right side together, so at most 16 of
+    # the solution. The total of the visits is how much that can be amplified.
+    amplified = 0 if direct else 8 * np.finfo(slope.dtype).eps * visits.sum()
+    assert np.abs(slope.sum(1) - visits).sum() <= max(accuracy, amplified) * visits.sum()
 
 
 @jax.jit
@@ -81,9 +86,9 @@ def _solve_and_differentiate(mdp, R, gamma):
 @pytest.mark.parametrize(
     ("kind", "dtype"),
     [
-        pytest.param(kind, dtype, marks=[] if (i + j) % 2 or kind == "operator" else [pytest.mark.full])
-        for i, kind in enumerate(KINDS)
-        for j, dtype in enumerate(["float32", "float64"])
+        pytest.param(kind, dtype, marks=[] if (kind, dtype) in DEFAULT_KINDS else [pytest.mark.full])
+        for kind in KINDS
+        for dtype in ("float32", "float64")
     ],
     indirect=["dtype"],
 )
@@ -108,17 +113,17 @@ def test_slow_chains_with_no_band(kind, dtype):
     ("kind", "name", "width"),
     [
         pytest.param("sparse", "queue", 1, marks=pytest.mark.full),
-        ("sparse", "wide", 6),
+        pytest.param("sparse", "wide", 6, marks=pytest.mark.full),
         pytest.param("event", "cycle", 1, marks=pytest.mark.full),
         ("sparse", "restart", 2),
-        ("sparse", "shuffled", 1),
+        pytest.param("sparse", "shuffled", 1, marks=pytest.mark.full),
     ],
 )
 def test_banded_chains(kind, name, width):
     arrays = chain(name, 5000).astype(np.float32)
     mdp = build(kind, arrays)
     assert mdp._band.width == width
-    check(mdp, arrays, np.float32(0.9999), 2e-5)
+    check(mdp, arrays, np.float32(0.9999), 2e-5, direct=True)
 
 
 def test_a_queue_with_a_restart_that_leads_everywhere(x64):
@@ -165,6 +170,7 @@ def test_metastable_chains_with_no_direct_solve_are_right_or_refused(dtype):
             assert np.abs(shares - np.exp(-beta * energy) / np.exp(-beta * energy).sum()).sum() < limit
 
 
+@pytest.mark.full
 def test_a_band_that_is_wrong_costs_only_time(x64):
     arrays = chain("wide")
     check(jax.jit(lambda arrays: build("sparse", arrays, bandwidth=1))(arrays), arrays, np.float64(0.99), 1e-10)
@@ -175,7 +181,7 @@ def test_corridor_closed_form():
     np.testing.assert_allclose(solution.value, 100 * 0.99 ** (199 - np.arange(200)), rtol=2e-6)
 
 
-@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.parametrize("kind", by_default(KINDS[1:], "sparse"))
 def test_a_large_ring_needs_memory_in_proportion(kind):
     n = 100_000
     R = np.eye(n, 1, dtype=np.float32)
@@ -196,6 +202,7 @@ def _shuffle(p, s, a, e):
     return (7 * s + 13 * e + a) % 1000, jnp.where(e < 1500, p, 1 - p) / 1500, jnp.sin(1.0 * s + a) + e / 3000
 
 
+@pytest.mark.full
 def test_many_events_are_not_stored(x64):
     def first(p, n_states=1000, n_actions=2):
         return jaxdp.solve(

@@ -48,7 +48,7 @@ def test_every_function_while_debugging():
             jaxdp.solve(mdp, 1)
 
 
-@pytest.mark.parametrize("outer", [jax.jit, jax.disable_jit()])
+@pytest.mark.parametrize("outer", [pytest.param(jax.jit, marks=pytest.mark.full), jax.disable_jit()])
 def test_transforms_while_debugging(outer):
     def first(P, gamma):
         solution = jaxdp.solve(jaxdp.MDP(P, FOREST.R), gamma, history=20)

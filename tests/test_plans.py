@@ -57,14 +57,13 @@ def with_gradient(solve):
 
 
 def entries():
-    """By default each plan runs once plain and once traced, and the kinds, backups and dtypes take turns."""
+    """By default each plan runs once. `--full` runs each plain and traced on each kind. The rest takes turns."""
     for i, name in enumerate(PLANS):
         for j, how in enumerate([plainly, with_gradient]):
             for k, kind in enumerate(KINDS):
-                for m, dtype in enumerate(["float32", "float64"]):
-                    optimises = (i + j + k + m) % 3 > 0
-                    chosen = k == (i + 2 * j + 1) % len(KINDS) and m == (i + j) % 2
-                    yield pytest.param(name, how, kind, optimises, dtype, marks=[] if chosen else [pytest.mark.full])
+                optimises, dtype = (i + j + k) % 3 > 0, ["float32", "float64"][(i + j + k // 2) % 2]
+                chosen = j != i % 2 and k == (i + 1) % len(KINDS)
+                yield pytest.param(name, how, kind, optimises, dtype, marks=[] if chosen else [pytest.mark.full])
 
 
 @pytest.mark.parametrize(("name", "how", "kind", "optimises", "dtype"), list(entries()), indirect=["dtype"])

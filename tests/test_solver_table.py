@@ -165,11 +165,11 @@ def check_random(run, dtype, optimises, seeds):
 
 
 def entries():
-    """By default `solve` and the dense kind get both dtypes, and the other entries one each."""
+    """By default `solve` meets every kind in both dtypes, and each other solver every dtype and two kinds in turn."""
     for i, solver in enumerate([*OPTIMISERS, *EVALUATORS]):
         for j, kind in enumerate(KINDS):
             for k, dtype in enumerate(["float32", "float64"]):
-                chosen = solver == "solve" or kind == "dense" or (i + j) % 2 == k
+                chosen = solver == "solve" or j == (i + k) % len(KINDS)
                 yield pytest.param(solver, kind, dtype, marks=[] if chosen else [pytest.mark.full])
 
 

@@ -73,7 +73,11 @@ def visits_by_lu(arrays, gamma, start):
 
 @pytest.mark.parametrize(
     ("kind", "dtype"),
-    [("sparse", "float32"), ("sparse", "float64"), ("event", "float32"), ("operator", "float32")],
+    [
+        ("sparse", "float32"),
+        ("sparse", "float64"),
+        *(pytest.param(kind, "float32", marks=pytest.mark.full) for kind in ("event", "operator")),
+    ],
     indirect=["dtype"],
 )
 def test_occupancies_of_slow_chains_with_no_band(kind, dtype):

@@ -114,7 +114,7 @@ def table(shift, only_if_full=()):
             yield pytest.param(name, kind, marks=[] if chosen else [pytest.mark.full])
 
 
-@pytest.mark.parametrize(("name", "kind"), list(table(0)))
+@pytest.mark.parametrize(("name", "kind"), list(table(0, only_if_full=("value_iteration", "direct", "iterative"))))
 def test_jit_of_scan_of_vmap_of_grad(name, kind):
     """In float32, with a member that is invalid, which must not touch the others or what they share."""
     loss, expected = losses(name, kind)
@@ -162,7 +162,11 @@ def test_jacfwd_and_hessian(name, kind, x64):
 
 
 @pytest.mark.parametrize(
-    ("outer", "inner"), [(jax.jacrev, jax.jacrev), (jax.jacfwd, jax.jacfwd), (jax.jacrev, jax.jacfwd)]
+    ("outer", "inner"),
+    [
+        (jax.jacrev, jax.jacrev),
+        *(pytest.param(outer, jax.jacfwd, marks=pytest.mark.full) for outer in (jax.jacfwd, jax.jacrev)),
+    ],
 )
 def test_other_orders_of_second_derivative(outer, inner, x64):
     _, expected = losses("soft", "dense")
