@@ -28,6 +28,8 @@ class Stopping(Problem):
     """The problem with the action "stop"."""
 
     free: Bool[Array, "S A"]
+    mixed: Bool[Array, "S A"]
+    """The pairs that may lie on a cycle with rewards of both signs."""
 
     @property
     def episodic(self) -> Array:
@@ -38,10 +40,9 @@ class Stopping(Problem):
         return self.free.shape[1]
 
     def differences(self, values: Values) -> Differences:
-        mean, size, error = super().differences(values)
-        return Differences(
-            with_column(mean, -values.high), with_column(size, jnp.abs(values.high)), with_column(error, 0)
-        )
+        change, size, error = super().differences(values)
+        change, size = with_column(change, -values.high), with_column(size, jnp.abs(values.high))
+        return Differences(change, size, with_column(error, 0))
 
     def chain(self, policy: Policy, v: Array) -> Chain:
         return super().chain(jnp.minimum(policy, self.stop - 1), v).changed(ended=self.ended | (policy == self.stop))
@@ -50,13 +51,12 @@ class Stopping(Problem):
         tie = jnp.maximum(doubt.floor, plan.free_tie(roundoff(self.dtype)) * found.largest_value)
         noise = found.noise + tie * with_column(self.free, False)
         greedy, gain = self.backup.improve(found.advantage, noise, policy, doubt.unrefined)
-        first = doubt.unrefined == jnp.inf
-        policy, exists = _made_proper(
-            self, greedy, _losses(found, policy, greedy, doubt), first | (gain > 0).any(), doubt.after_backups
-        )
+        first, loss = doubt.unrefined == jnp.inf, _losses(found, policy, greedy, doubt)
+        policy, exists = _made_proper(self, greedy, loss, first | (gain > 0).any(), doubt.after_backups)
         refused = ~first & (policy != greedy)
-        # A real gain that closes a cycle can be earned again and again.
-        repeats = (refused & (gain > plan.real_gain(len(gain)) * doubt.residual)).any()
+        # A real gain that closes a cycle can be earned again and again. On any other cycle it is the values' error.
+        may_gain = refused & pick(with_column(self.mixed, False), greedy)
+        repeats = (may_gain & (gain > plan.real_gain(len(gain)) * doubt.residual)).any()
         return Choice(policy, jnp.where(refused, 0, gain), refused, repeats | (~exists & (doubt.residual < jnp.inf)))
 
 
@@ -69,7 +69,7 @@ def finish(total: Problem, limits: Limits, start: Estimate, active: Array) -> Es
     searches = jnp.stack([zero, zero | pays, live & (live & (R < 0)).any()]), jnp.stack([zero, pays, pays])
     free, earning, mixed = lax.map(lambda pairs: graph.recurring_pairs(prepared, *pairs), searches)
     has_free, unbounded = maxima(free, earning)
-    problem = Stopping(prepared, total.backup, total.discount, total.ended, free)
+    problem = Stopping(prepared, total.backup, total.discount, total.ended, free, mixed)
 
     task = Task.first(problem, limits, start, active & ~unbounded)
     # The extra discount of `regular_chain` would favour putting the end off for free, unless values come from below.
@@ -88,10 +88,8 @@ def finish(total: Problem, limits: Limits, start: Estimate, active: Array) -> Es
         return turn._replace(task=task, notes=cycles.note(R, free, mixed, solved))
 
     def after_bounding(turn: Turn, error: Round) -> Turn:
-        found = error.found
-        gaining = (found.advantage > plan.NEAR_ROUNDING * (found.noise + found.rounding + turn.task.floor))[
-            :, :-1
-        ] & free
+        unseen = plan.NEAR_ROUNDING * (error.found.noise + error.found.rounding + turn.task.floor)
+        gaining = (error.found.advantage > unseen) & with_column(free, False)
         proved = jnp.where(gaining.any(1), jnp.inf, error.residual_bounds)
         # A refused action closes a cycle, and the next run judges whether that gains.
         proved = jnp.where(error.refused, jnp.where(turn.estimate.cut_short, jnp.inf, 0), proved)

@@ -106,7 +106,6 @@ class Stop:
         problem, (tol, max_iter, _), log = self.problem, self.setting.limits, last.progress.log
         error, no = problem.span_bound(last.span), jnp.array(False)
         good = _at_full_accuracy(problem, last) if tol is None else bounds.rounded_up(error, problem.horizon) <= tol
-        good &= error < jnp.inf
         cut_short = ~good & ~self._settled(last) & (log.iterations >= max_iter)
         advantage = last.q - last.values[:, None]
         return Estimate(

@@ -99,7 +99,9 @@ def _problem(call: Call) -> tuple[Problem, Limits, Array]:
     valid &= allowed if call.checked else allowed & prepared.valid()
     tol, *counts = lax.stop_gradient(call.limits)
     counts = jax.tree.map(lambda x: jnp.asarray(x, jnp.int32), counts)
-    limits = Limits(None if tol is None else jnp.asarray(tol, prepared.R.dtype), *counts)
+    if tol is not None:  # Even an infinite tolerance asks for a finite bound.
+        tol = jnp.minimum(jnp.asarray(tol, prepared.R.dtype), jnp.finfo(prepared.R.dtype).max)
+    limits = Limits(tol, *counts)
     for setting, least in zip(limits, (0, 1, 1), strict=True):
         valid &= True if setting is None else setting >= least
     return call.criterion(prepared, backup, discount, prepared.terminal), limits, valid
