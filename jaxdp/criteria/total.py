@@ -1,5 +1,7 @@
 """Total reward, for a discount that may be 1. A traced one may be either, so all of this also holds below 1."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -44,15 +46,11 @@ class Total(Problem):
 
         def after_solving(turn: Turn, solved: Round) -> Turn:
             found = unbounded | (problem.backup.regularised & _still_climbing(problem, solved))
-            return sharpening.pose(
-                problem, limits, turn, solved._replace(progress=solved.progress._replace(unbounded=found))
-            )
-
-        def after_bounding(turn: Turn, error: Round) -> Turn:
-            return sharpening.sharpen(problem, turn, error)
+            progress = solved.progress._replace(unbounded=found)
+            return sharpening.pose(problem, limits, turn, solved._replace(progress=progress))
 
         first = Turn.first(Task.first(problem, limits, start, active & ~unbounded), start)
-        estimate = sharpening.in_turn(problem, first, after_solving, after_bounding).estimate
+        estimate = sharpening.in_turn(problem, first, after_solving, partial(sharpening.sharpen, problem)).estimate
         return rare_moves.unless_left(problem, estimate, [trapped])
 
 

@@ -46,11 +46,12 @@ def _eliminate(Q: Array, exits: Array, *right_sides: Array) -> Array:
             return (place(axis, like) >= 0) & (place(axis, like) < width)
 
         def unit(axis: int, like: Array) -> Array:
-            return jnp.where(
-                in_block(axis, like), place(axis, like) == lax.broadcasted_iota(jnp.int32, like.shape, 1 - axis), like
-            )
+            """The block's rows or columns, with the identity where they cross."""
+            across = lax.broadcasted_iota(jnp.int32, like.shape, 1 - axis)
+            return jnp.where(in_block(axis, like), place(axis, like) == across, like)
 
         rows, columns = (lax.dynamic_slice_in_dim(table, block * width, width, axis) for axis in (0, 1))
+        # What leaves the block goes to the states that are still to be eliminated, or to the exits in column n.
         leaving = jnp.where((place(1, rows) >= width) & (place(1, rows) <= n - block * width), rows, 0).sum(1)
         pivot = inverse(lax.dynamic_slice_in_dim(rows, block * width, width, axis=1), leaving)
         rest = jnp.where(in_block(0, table) | in_block(1, table), 0, table)

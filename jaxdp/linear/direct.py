@@ -96,9 +96,8 @@ def solve(system: System, inverse: Inverse, b: Array, mass: Array, target: Array
             change, gain = inverse(state.residual)
         new, residual = system.attempt(b, system.normalised(last.x + change, mass), last.steps + 1)
         best = select(first | (new.residual < last.residual), new, last)
-        return _Refinement(
-            best, jnp.where(first, gain, state.gain), residual, ~(new.residual < plan.SLOW_REFINEMENT * last.residual)
-        )
+        stalled = ~(new.residual < plan.SLOW_REFINEMENT * last.residual)
+        return _Refinement(best, jnp.where(first, gain, state.gain), residual, stalled)
 
     def finished(state: _Refinement) -> Array:
         return state.reached.within(plan.DIRECT_AIM, target) | state.stalled

@@ -106,9 +106,8 @@ class PolicyOperator(MatrixFree):
 
     def _expect(self, v: Array) -> Array:
         sums = finite(self.model._expect(v))
-        return ((self.weights * sums).sum(1) if self.actions is None else self.weights * pick(sums, self.actions))[
-            :, None
-        ]
+        mixed = (self.weights * sums).sum(1) if self.actions is None else self.weights * pick(sums, self.actions)
+        return mixed[:, None]
 
     def _row_sums(self) -> RowSums:
         """With no probes: the model that this came from had them."""

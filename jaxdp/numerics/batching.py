@@ -88,9 +88,8 @@ def where_needed(
         each = member_bytes(batched[2])
 
         def in_chunks(_: Array, state: State, inputs: Any) -> State:
-            return _in_chunks(
-                partial(_update_in_chunks, update, batched[2], n), n, each, state, *inputs, alone=each > CPU_ALONE_BYTES
-            )
+            chunked = partial(_update_in_chunks, update, batched[2], n)
+            return _in_chunks(chunked, n, each, state, *inputs, alone=each > CPU_ALONE_BYTES)
 
         # Going through `where_needed` again keeps the memory bounded under a second `vmap`.
         whole = ACCELERATOR_CHUNK_BYTES if jax.export.is_symbolic_dim(n) else n * each
