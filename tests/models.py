@@ -123,3 +123,8 @@ _builders = {kind: jax.jit(lambda arrays, kind=kind: build(kind, arrays)) for ki
 def by_default(cases, *chosen):
     """Parameters of which only the chosen ones run without `--full`."""
     return [pytest.param(case, marks=[] if case in chosen else [pytest.mark.full]) for case in cases]
+
+
+def dtype_by_default(name):
+    """Marks a test that takes `dtype`, so that only this one runs without `--full`."""
+    return pytest.mark.parametrize("dtype", by_default(["float32", "float64"], name), indirect=True)

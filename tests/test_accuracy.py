@@ -11,7 +11,7 @@ import jaxdp
 from jaxdp import Status
 from tests import reference
 from tests.exact import Exact, distance
-from tests.models import build, by_default, padded
+from tests.models import build, by_default, dtype_by_default, padded
 
 
 def haddad_monmege(n, way_out=None, steps=False):
@@ -128,6 +128,7 @@ def test_a_batch_of_discounts_may_include_0_and_1():
     assert solution.policy[:, 0].tolist() == [0, 0, 0, -1]
 
 
+@dtype_by_default("float32")
 def test_gambler_who_may_stake_nothing(dtype):
     def value(p):
         return jaxdp.solve(jaxdp.problems.gambler(p, allow_zero=True), 1).value[50]
@@ -189,6 +190,7 @@ def test_a_heavy_penalty_costs_other_states_no_digits(n):
     np.testing.assert_allclose(jaxdp.backward_induction(mdp, horizon=5, final_value=final).value, exact, rtol=1e-5)
 
 
+@dtype_by_default("float32")
 def test_a_slippery_lake_where_every_move_ties(dtype):
     """Every policy that ends is optimal, and some take astronomically long."""
     n = 12

@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdp
+from tests.models import dtype_by_default
 
 gym = pytest.importorskip("gymnasium")
 
@@ -68,6 +69,7 @@ def assert_mean(samples, expected):
     assert abs(samples.mean() - expected) < 4 * samples.std() / len(samples) ** 0.5
 
 
+@dtype_by_default("float64")
 @pytest.mark.parametrize("name", OPTIMA)
 def test_optimal_values(name, dtype):
     found = [solved(dtype)[name, gamma][0] for gamma in (1.0, 0.99)]

@@ -43,6 +43,7 @@ def test_four_devices(what):
     finish(start(4, what))
 
 
+@pytest.mark.full
 def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

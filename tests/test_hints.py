@@ -36,6 +36,7 @@ def test_a_band_from_other_probabilities(kind):
         assert np.abs(found - (1 - q) ** AGES * np.where(AGES < N - 1, q, 1)).sum() < 1e-4
 
 
+@pytest.mark.full
 def test_a_stale_band_at_a_discount_of_1():
     """The episode ends in state 0, so each step ends it with chance q."""
     base = build("sparse", ageing(0.0)._replace(R=np.ones((N, 1), np.float32), terminal=AGES == 0))
@@ -43,6 +44,7 @@ def test_a_stale_band_at_a_discount_of_1():
     np.testing.assert_allclose(values[:, 1:], np.outer([100, 10], np.ones(N - 1)), rtol=1e-5)
 
 
+@pytest.mark.full
 def test_a_ring_with_a_wrong_bandwidth():
     ring = jaxdp.OperatorMDP(lambda _, v: jnp.roll(v, -1)[:, None], (), np.zeros((N, 1)), bandwidth=1)
     np.testing.assert_allclose(jaxdp.stationary_distribution(ring, STAY), 1 / N, rtol=1e-4)

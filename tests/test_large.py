@@ -8,10 +8,9 @@ from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
 import jaxdp
-from tests.models import KINDS, Arrays, build, by_default
+from tests.models import KINDS, Arrays, build, by_default, dtype_by_default
 
 N = 300
-DEFAULT_KINDS = {("sparse", "float32"), ("operator", "float64")}
 
 
 def chain(name, n=N):
@@ -86,7 +85,7 @@ def _solve_and_differentiate(mdp, R, gamma):
 @pytest.mark.parametrize(
     ("kind", "dtype"),
     [
-        pytest.param(kind, dtype, marks=[] if (kind, dtype) in DEFAULT_KINDS else [pytest.mark.full])
+        pytest.param(kind, dtype, marks=[] if (kind, dtype) == ("sparse", "float32") else [pytest.mark.full])
         for kind in KINDS
         for dtype in ("float32", "float64")
     ],
@@ -126,6 +125,7 @@ def test_banded_chains(kind, name, width):
     check(mdp, arrays, np.float32(0.9999), 2e-5, direct=True)
 
 
+@pytest.mark.full
 def test_a_queue_with_a_restart_that_leads_everywhere(x64):
     arrays, n = chain("queue", 3000), 3000
     P = sparse.lil_array(sparse.csr_array(arrays.dense().reshape(2 * n, n)))
@@ -152,6 +152,7 @@ def test_a_slow_queue_in_the_long_run():
     np.testing.assert_allclose(slope.sum(1), exact, rtol=2e-4)
 
 
+@dtype_by_default("float32")
 def test_metastable_chains_with_no_direct_solve_are_right_or_refused(dtype):
     """Metropolis steps on 10 spins, whose stationary distribution is Boltzmann's."""
     s = np.arange(1024)
@@ -251,6 +252,7 @@ def test_a_batch_that_shares_a_dense_model_does_not_copy_it(x64):
     assert program.memory_analysis().temp_size_in_bytes < 64 * 300 * 300 * 8 / 2
 
 
+@dtype_by_default("float32")
 def test_a_periodic_chain_at_a_discount_that_sweeps_alone_handle(dtype):
     """Pairs of states swap for ever. With a concrete discount, the program has no other linear solver."""
     n, gamma = 20_000, 0.99
