@@ -298,8 +298,9 @@ MIXED_SWEEPS = 32
 """How many sweeps finish a well-mixed chain, which gains a bit or more with each."""
 PROBE_SWEEPS = 16
 """How many more sweeps than the solve took a probe may take, since its vector can hold more of the slower modes."""
-SLOW_MODE_SHARE = 1e-2
-"""An irregular vector holds about 1 / sqrt(S) of any one mode. A probe looks down to this share of that."""
+SLOW_MODE_SHARE = 1e-5
+"""An irregular vector holds about 1 / sqrt(S) of any one mode. A probe looks down to this share of that, which is
+also about the chance that it holds too little of a slow mode to show it."""
 
 
 def linear_accuracy(dtype: Any) -> float:

@@ -116,3 +116,17 @@ def test_every_tolerance_of_an_occupancy_is_met():
     exact = visits_by_lu(arrays, 0.9999, np.eye(400)[3])
     for tol in np.geomspace(0.1, 1000, 25):
         assert np.abs(run(arrays, tol)[:, 0] - exact).sum() <= tol
+
+
+def test_two_halves_that_barely_meet_are_right_or_refused():
+    """Whatever the halves, and so however little of their difference the vector that probes for it holds."""
+    n, half = 600, 300
+    s = np.arange(n)[:, None]
+    cross = 1e-8 * np.where(s < half, 1, 3)
+    prob = np.float32(np.c_[np.tile((1 - cross) / 5, 5), cross][:, None])
+    shares = jax.jit(lambda arrays: jaxdp.stationary_distribution(build("sparse", arrays), np.zeros(n, int)))
+    for seed in range(20):
+        within = np.c_[np.random.default_rng(seed).integers(half, size=(n, 4)), (s + 1) % half] + s // half * half
+        next_state = np.c_[within, (s + half) % n][:, None].astype(np.int32)
+        first = shares(Arrays(next_state, prob, np.zeros((n, 1), np.float32), None, None))[:half].sum()
+        assert np.isnan(first) or abs(first - 0.75) < 1e-3, seed
