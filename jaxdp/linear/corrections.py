@@ -110,7 +110,7 @@ def solve(system: System, b: Array, mass: Array, goal: Goal, start: Result) -> R
     amplification = _amplification(chain, active)
 
     def one_round(state: _Round) -> _Round:
-        last, x = state.result, state.result.x + state.correction
+        last, x = state.result, system.normalised(state.result.x + state.correction, mass)
         # The second residual is what the correction left. Rounding x hides that from the first.
         pairs = jnp.stack([b, state.corrected]), jnp.stack([x, state.correction])
         (residual, left), (mean, _) = lax.map(lambda pair: _precise_residual(system, *pair), pairs)
@@ -139,4 +139,4 @@ def solve(system: System, b: Array, mass: Array, goal: Goal, start: Result) -> R
 
     first = _Round(Result.unsolved(start.x, start.steps), zeros, zeros, zeros, ~active)
     result = loop.iterate(one_round, first, until=lambda state: state.done).result
-    return result._replace(x=system.normalised(result.x, mass), gain=zeros if system.transposed else result.gain)
+    return result._replace(gain=zeros if system.transposed else result.gain)
