@@ -14,6 +14,8 @@ from jaxdp.bellman import (
     uniform_policy,
 )
 from jaxdp.convert.dynamics import from_dynamics
+from jaxdp.convert.exploring import from_step
+from jaxdp.convert.frame import to_frame
 from jaxdp.convert.gymnasium import from_gymnasium
 from jaxdp.convert.kinds import to_dense, to_sparse
 from jaxdp.convert.matrices import from_scipy
@@ -27,21 +29,27 @@ from jaxdp.criteria.soft import solve_soft
 from jaxdp.models.base import Model
 from jaxdp.models.dense import MDP
 from jaxdp.models.event import EventMDP
+from jaxdp.models.grid import GridMDP
 from jaxdp.models.operator import OperatorMDP
 from jaxdp.models.placement import shard
 from jaxdp.models.ragged import RaggedMDP
+from jaxdp.models.space import Markov, Space
 from jaxdp.models.sparse import SparseMDP
+from jaxdp.problems.processes import rouwenhorst, tauchen
 from jaxdp.solvers.solution import History, Solution, SolveError, Status
 
 __all__ = [
     "MDP",
     "EventMDP",
+    "GridMDP",
     "History",
+    "Markov",
     "Model",
     "OperatorMDP",
     "RaggedMDP",
     "Solution",
     "SolveError",
+    "Space",
     "SparseMDP",
     "Status",
     "Trajectory",
@@ -55,6 +63,7 @@ __all__ = [
     "from_gymnasium",
     "from_quantecon",
     "from_scipy",
+    "from_step",
     "from_toolbox",
     "from_transitions",
     "greedy",
@@ -62,6 +71,7 @@ __all__ = [
     "plot",
     "policy_iteration",
     "problems",
+    "rouwenhorst",
     "shard",
     "simulate",
     "solve",
@@ -69,7 +79,9 @@ __all__ = [
     "solve_soft",
     "state_values",
     "stationary_distribution",
+    "tauchen",
     "to_dense",
+    "to_frame",
     "to_sparse",
     "under_policy",
     "uniform_policy",

@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from jaxdp.backups.base import Backup
 from jaxdp.backups.expectation import Expectation
 from jaxdp.backups.maximum import Maximum
-from jaxdp.models import checks, inputs
+from jaxdp.models import checks, inputs, shortlist
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
 from jaxdp.models.policy import (
@@ -31,6 +31,7 @@ from jaxdp.numerics.arrays import eagerly_if_concrete, is_float, is_traced, larg
 from jaxdp.numerics.autodiff import finite, nan_unless
 from jaxdp.numerics.modes import plain_modes
 from jaxdp.numerics.sharding import compiled
+from jaxdp.plan import ONE_BACKUP
 
 
 def action_values(mdp: Model, v: ArrayLike, gamma: ArrayLike) -> Float[Array, "S A"]:
@@ -90,13 +91,15 @@ def _apply(mdp: Model, backup: Backup, v: ArrayLike, gamma: ArrayLike, want: str
 def _back_up(
     model: Model, checked: Any, backup: Backup, v: Array, discount: Discount, *, want: str
 ) -> tuple[Array, Array]:
-    prepared = prepare(model, checked)
+    prepared, backup = (prepare(model, checked), backup) if want == "q" else backup.prepare(model, checked, ONE_BACKUP)
     (discount, in_range), (backup, allowed) = discount.cast(model.dtype), backup.bind(prepared)
     v = jnp.where(prepared.terminal, 0, v.astype(model.dtype))
+    if backup.searches(prepared):
+        prepared = shortlist.greedy(model, finite(v), discount.gamma)
     valid = in_range & allowed & prepared.valid() & (largest(lax.stop_gradient(v)) < jnp.inf)
     q = backup.action_values(prepared, discount, finite(v))
     if want == "action":
-        return jnp.where(valid, backup.policy(q), -1), valid
+        return jnp.where(valid, shortlist.taken(prepared, backup.policy(q)), -1), valid
     result = q if want == "q" else backup.earned(finite(q), backup.policy(q))
     return nan_unless(valid, result, prepared.inputs), valid
 
@@ -162,7 +165,7 @@ def under_policy(mdp: Model, policy: ArrayLike) -> Model:
 
 @compiled()
 def _under_policy(model: Model, policy: Array, checked: Any) -> Model:
-    prepared = prepare(model, checked)
+    prepared, policy = shortlist.for_policy(model, checked, ONE_BACKUP, policy)
     policy, valid = normalised(policy, prepared)
     reward = nan_unless(valid & prepared.valid(), policy_mean(finite(prepared.R), policy))
     chain = restricted(prepared, policy, prepared.terminal)

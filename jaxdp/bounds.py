@@ -149,6 +149,15 @@ def sharp_bound(horizon: Array, w: Array, bounds: Array, margin: Array) -> Array
     return size + for_ever(horizon, beyond_margin)
 
 
+def shortlist_bound(horizon: Array, bound: Array, unlisted: Array, from_above: Array) -> Array:
+    """The error, given a `bound` on that of a model with only some of the actions.
+
+    `unlisted` is at least what any other action gains on that model's exact values. `from_above` is the residual bound
+    over all actions, on the side where the true values are the greater.
+    """
+    return jnp.fmin(bound + for_ever(horizon, unlisted), jnp.maximum(bound, from_above))
+
+
 def rounded_up(bound: Array, steps: Array | int) -> Array:
     """A bound with its own few roundings, and with what so many steps can lose by flushing tiny numbers to zero."""
     return bound * (1 + 16 * roundoff(bound.dtype)) + underflow(bound.dtype) * steps

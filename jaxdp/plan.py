@@ -28,6 +28,14 @@ class Structure(NamedTuple):
     """How many numbers would store the transitions, if the model computes them and could store them instead."""
     opaque: bool = False
     """Whether only products can show that the model is linear."""
+    matrix_free: bool = False
+    """Whether only means can be computed, and no single outcome."""
+    after_states: bool = False
+    """Whether most terms of a mean are added once for all the pairs that lead to one state after the decision."""
+    action_shape: tuple[int, ...] | None = None
+    """The axes of the actions, if the model can compute some actions without the others."""
+    cheap_pairs: bool = False
+    """Whether a full backup computes little but a reward for each pair."""
 
 
 @jax.tree_util.register_static
@@ -48,6 +56,8 @@ class Plan:
     """Whether 1 / (1 - gamma) may be too large to serve as a checked linear solve's amplification."""
     sharp: bool
     """Whether the residual bound may be too loose, so that the sharp bound is worth compiling."""
+    every_action: bool = False
+    """Whether the solve needs tables of all the actions, even where `shortlists` would spare them."""
 
 
 ONE_BACKUP = Plan(tabulate=False, linear="krylov", sweep_budget=0, trial_sweeps=0, long_horizon=False, sharp=False)
@@ -187,15 +197,65 @@ class Schedule(NamedTuple):
     """While the policy is still changing."""
 
 
-def sweep_schedule(plan: Plan, n_states: int, n_actions: int, terms: int, restricted: bool) -> Schedule:
+def sweep_schedule(plan: Plan, n_states: int, n_actions: int, structure: Structure, restricted: bool) -> Schedule:
     """Evaluating a policy closely is wasted while it still changes, but so is a backup for only a sweep or two."""
     if not restricted:  # Each sweep reads the whole model, and can improve the policy as it goes.
         return Schedule(1, plan.sweep_budget, plan.sweep_budget)
     # A backup costs A sweeps, and copying long rows as much again. A test costs as much as a sweep of short rows,
     # or several of a tiny chain.
+    terms = min(structure.terms, 10) if structure.after_states else structure.terms
     fewest, most = (n_actions // 3, 3 * n_actions) if terms <= 10 else (2 * n_actions, 8 * n_actions)
     stride = 16 if n_states * terms <= 1024 else 4 if terms <= 64 else 1
     return Schedule(stride, fewest, min(most, plan.sweep_budget))
+
+
+# Models with many actions
+
+TABLE_PAIRS = 2**25
+"""Past this many pairs, a model that needs no `[S, A]` table gets none: one takes 270 MB in float64."""
+FEW_ACTIONS = 16
+"""Tables of this many actions take no more memory than the vectors of a solve."""
+FEW_PAIRS = 2**15
+"""Tables of this many pairs stay in cache, and need a smaller program than shortlists do."""
+
+
+def holds_tables(n_states: int, n_actions: int) -> bool:
+    return n_states * n_actions <= TABLE_PAIRS
+
+
+def shortlists(n_states: int, structure: Structure) -> bool:
+    """Whether to take a model a few actions at a time."""
+    if structure.action_shape is None or (n_actions := math.prod(structure.action_shape)) == 1:
+        return False
+    return (n_actions > FEW_ACTIONS and n_states * n_actions > FEW_PAIRS) or not holds_tables(n_states, n_actions)
+
+
+def action_blocks(n_states: int) -> tuple[int, int]:
+    """How many actions a search takes at a time: on a CPU, and elsewhere.
+
+    A CPU vectorises the maximum over a short row, which is up to four times as fast as over a long one. An accelerator
+    needs some millions of pairs to fill it.
+    """
+    return 8, max(8, 2**24 // n_states)
+
+
+def climbing_strides(action_shape: tuple[int, ...]) -> list[tuple[int, int]]:
+    """The strides of a local search, longest first, each with its axis."""
+    strides = ((4**i, k) for k, n in enumerate(action_shape) for i in range(((n - 1).bit_length() + 1) // 2))
+    return sorted(strides, reverse=True)
+
+
+def climbs(structure: Structure) -> bool:
+    """Whether a local search costs less than half of a full backup."""
+    assert structure.action_shape
+    tried = 2 * len(climbing_strides(structure.action_shape)) + 2
+    # A pair that is tried alone must be located and looked up, which is measured to cost 16 bare rewards.
+    return 2 * tried * (16 if structure.cheap_pairs else 1) < math.prod(structure.action_shape)
+
+
+def shortlist_schedule(plan: Plan) -> Schedule:
+    """The schedule where a backup, full or local, costs some tens of sweeps."""
+    return Schedule(8, 16, min(64, plan.sweep_budget))
 
 
 # Policy iteration
@@ -294,6 +354,10 @@ TIME_TO_END_RESIDUAL = 1 / 4
 """A residual of this share of one step gives the mean time to end within a factor of 2."""
 FIRST_KRYLOV_STEPS = 64
 """The steps before BiCGStab's first restart. They double while progress is slow."""
+STATIONARY_KRYLOV_STEPS = 256
+"""The same for a stationary distribution, whose mass must first drift into place. An early restart loses that work."""
+REACH_STRIDE = 8
+"""The sweeps between two looks at how soon every state gets home. A look costs about two."""
 MIXED_SWEEPS = 32
 """How many sweeps finish a well-mixed chain, which gains a bit or more with each."""
 PROBE_SWEEPS = 16

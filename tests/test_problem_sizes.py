@@ -14,7 +14,7 @@ TOO_LARGE = [
     "gambler(goal=8000)",
     "forest(10000)",
     "bus_engine(increments=even(10**6))",
-    "savings(assets=np.arange(5000.0))",
+    "savings(assets=np.arange(20000.0))",
     "queue(6 * 10**6)",
     "access_control(6000, payments=[1])",
     "inventory(450)",

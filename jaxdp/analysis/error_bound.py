@@ -11,12 +11,14 @@ from jaxdp.backups.base import Backup
 from jaxdp.backups.expectation import Expectation
 from jaxdp.backups.maximum import Maximum
 from jaxdp.criteria.discounted import Discounted, solve_with
-from jaxdp.models import checks, inputs
+from jaxdp.methods.column_generation import price
+from jaxdp.models import checks, inputs, shortlist
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
 from jaxdp.models.policy import checked_policy
-from jaxdp.models.prepared import plan_for, prepare
+from jaxdp.models.prepared import plan_for
 from jaxdp.numerics.arrays import is_traced, largest
+from jaxdp.numerics.autodiff import finite
 from jaxdp.numerics.memory import MAX_INDEX
 from jaxdp.numerics.sharding import compiled
 from jaxdp.solvers.call import Options
@@ -35,28 +37,36 @@ def error_bound(mdp: Model, v: ArrayLike, gamma: ArrayLike, *, policy: ArrayLike
     checks.require_model(mdp)
     backup = Maximum() if policy is None else Expectation(checked_policy(mdp, policy))
     v, discount = inputs.values("v", v, mdp.n_states), Discount.of(gamma)
-    bound = _bound(mdp, mdp._checked, backup, v, discount, may_be_one=discount.known_complement == 0)
+    may_be_one, is_one = discount.known_complement == 0, not is_traced(discount) and discount.complement == 0
+    bound = _bound(mdp, mdp._checked, backup, v, discount, may_be_one=may_be_one, is_one=is_one)
     if not is_traced(bound) and jnp.isnan(bound):
         checks.check(mdp)
         raise ValueError("v must be finite, but holds NaN or infinity.")
     return bound
 
 
-@compiled("may_be_one")
-def _bound(model: Model, checked: Any, backup: Backup, v: Array, discount: Discount, *, may_be_one: bool) -> Array:
+@compiled("may_be_one", "is_one")
+def _bound(
+    model: Model, checked: Any, backup: Backup, v: Array, discount: Discount, *, may_be_one: bool, is_one: bool
+) -> Array:
     model, backup, v, discount = lax.stop_gradient((model, backup, v, discount))
-    prepared = prepare(model, checked, plan_for(model))
+    prepared, fitted = backup.prepare(model, checked, plan_for(model))
     discount, valid = discount.cast(prepared.R.dtype)
-    fitted, allowed = backup.bind(prepared)
+    fitted, allowed = fitted.bind(prepared)
     given, v = v, v.astype(prepared.R.dtype)
     inner, episodic = jnp.where(prepared.terminal, 0, v), discount.complement == 0
+    if searches := fitted.searches(prepared):
+        prepared = shortlist.greedy(model, finite(inner), discount.gamma)
     problem = Discounted(prepared, fitted, discount, prepared.terminal)
-    found = problem.advantages(prepared.R, prepared.reward_error, bounds.Values(inner, 0 * inner, 0 * discount.gamma))
+    values = bounds.Values(inner, 0 * inner, 0 * discount.gamma)
+    found = problem.advantages(prepared.R, prepared.reward_error, values)
     residual = largest(bounds.residual_bounds(fitted, found, fitted.policy(found.advantage)))
+    if searches:
+        residual = jnp.maximum(residual, price(problem, values, jnp.zeros((len(v), 0), jnp.int32)).any)
     bound = jnp.maximum(residual * discount.horizon, largest(v - inner))
     if may_be_one:
         options = Options(max_iter=jnp.where(episodic, MAX_INDEX, 1), init=v, allow_unconverged=True)
-        solution = solve_with(model, backup, discount.gamma, options)
+        solution = solve_with(model, backup, 1.0 if is_one else discount.gamma, options)
         bound = jnp.where(episodic, jnp.fmin(largest(v - solution.value) + solution.error_bound, jnp.inf), bound)
     bound = bounds.rounded_up(bound + largest(given - v.astype(given.dtype)).astype(v.dtype), steps=0)
     return jnp.where(valid & allowed & prepared.valid() & (largest(v) < jnp.inf), bound, jnp.nan)

@@ -9,15 +9,15 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
 from jaxdp.analysis.start import checked_start, normalised_start
-from jaxdp.models import checks, inputs
+from jaxdp.models import checks, inputs, shortlist
 from jaxdp.models.base import Model
 from jaxdp.models.policy import checked_policy, normalised, varies_in_time
-from jaxdp.models.prepared import prepare
 from jaxdp.numerics.arrays import is_float, is_traced
 from jaxdp.numerics.autodiff import nan_unless
 from jaxdp.numerics.exporting import exportable
 from jaxdp.numerics.memory import MAX_INDEX, require_memory
 from jaxdp.numerics.sharding import compiled
+from jaxdp.plan import ONE_BACKUP
 
 # The trajectory, and the keys with the counters that they are made from.
 _BYTES_A_STEP = 48
@@ -73,7 +73,7 @@ def _draw(key: Array, prob: Array) -> Array:
 def _simulate(
     key: Array, model: Model, checked: Any, policy: Array, start: Array | None, *, horizon: int
 ) -> tuple[Trajectory, Array]:
-    prepared = prepare(model, checked)
+    prepared, policy = shortlist.for_policy(model, checked, ONE_BACKUP, policy)
     terminal, timed = prepared.terminal, varies_in_time(policy)
     start, valid = normalised_start(start, terminal, prepared.R.dtype)
     policy, allowed = jax.vmap(normalised, (0, None))(policy if timed else policy[None], prepared)
@@ -84,7 +84,7 @@ def _simulate(
         action_key, outcome_key = jax.random.split(key)
         choice = policy[t if timed else 0, state]
         action = _draw(action_key, choice) if is_float(choice) else choice
-        row = model._outcomes(state, action)
+        row = prepared.model._outcomes(state, action)
         if row is None:
             raise ValueError(
                 f"An {type(model).__name__} gives only expectations, so it cannot be sampled cheaply. Simulate "
@@ -93,6 +93,8 @@ def _simulate(
         outcome = _draw(outcome_key, row.prob)
         reward = prepared.R[state, action] if row.reward is None else row.reward[outcome]
         next_state = jnp.where(terminal[state], state, row.next_state[outcome]).astype(jnp.int32)
+        if prepared.shortlist:
+            action = jnp.where(terminal[state], 0, prepared.shortlist.actions[state, action])
         return next_state, (next_state, action, jnp.where(terminal[state], 0, reward))
 
     first_key, key = jax.random.split(key)

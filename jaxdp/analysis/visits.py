@@ -11,18 +11,20 @@ from jaxtyping import Float
 from jaxdp import graph
 from jaxdp.analysis.start import checked_start, normalised_start
 from jaxdp.linear import checked as linear
+from jaxdp.linear import regeneration
 from jaxdp.linear.chain import Chain
 from jaxdp.linear.corrections import Goal
-from jaxdp.models import checks, inputs
+from jaxdp.models import checks, inputs, shortlist
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
 from jaxdp.models.policy import as_weights, checked_policy, normalised, policy_mean, varies_in_time
-from jaxdp.models.prepared import plan_for, prepare
+from jaxdp.models.prepared import plan_for
+from jaxdp.numerics import loop
 from jaxdp.numerics.arrays import is_nonzero, is_traced, two_sum
 from jaxdp.numerics.autodiff import Pushforward, implicit, nan_unless, overwrite, transpose
 from jaxdp.numerics.memory import MAX_INDEX
 from jaxdp.numerics.sharding import compiled
-from jaxdp.plan import Plan
+from jaxdp.plan import Plan, linear_accuracy
 from jaxdp.solvers.failure import more_precision
 from jaxdp.solvers.solution import SolveError, Status
 
@@ -140,15 +142,21 @@ def _flow_tangent(params: tuple[Chain, Array, Array], y: Array, ok: Array, push:
     return linear.inverse(params[0], *push(inflow), transposed=True, active=ok)[0]
 
 
-def _flow(chain: Chain, source: Array, mass: Array, options: _Options, valid: Array) -> tuple[Array, Array]:
-    """Solves y = source + gamma P^T y, with the total mass given if the chain is `relative`. Returns y and a status."""
+def _flow(
+    chain: Chain, source: Array, mass: Array, options: _Options, valid: Array, solved: Array | bool = False
+) -> tuple[Array, Array]:
+    """Solves y = source + gamma P^T y, with the total mass given if the chain is `relative`. Returns y and a status.
+
+    If it is `solved` already, y is `options.init`.
+    """
     constant, b, total, (tol, max_iter, init) = lax.stop_gradient((chain, source, mass, options))
     target, error = (0.0, jnp.inf) if tol is None else (tol * constant.discount.complement, tol)
-    goal = Goal(jnp.asarray(target, b.dtype), jnp.asarray(error, b.dtype), valid * max_iter)
+    goal = Goal(jnp.asarray(target, b.dtype), jnp.asarray(error, b.dtype), jnp.where(solved, 0, valid * max_iter))
     result = linear.solve(constant, b, total, goal, None if init is None else init.astype(b.dtype), transposed=True)
     ok = valid & result.ok & (True if tol is None else (result.residual <= target) | (result.error <= tol))
+    x, ok = (result.x, ok) if init is None else (jnp.where(solved, init, result.x), ok | solved)
     failure = jnp.where(result.steps >= max_iter, Status.MAX_ITER, Status.PRECISION)
-    y = implicit(_flow_tangent, (chain, source, mass), jnp.where(ok, jnp.maximum(result.x, 0), 0), ok)
+    y = implicit(_flow_tangent, (chain, source, mass), jnp.where(ok, jnp.maximum(x, 0), 0), ok)
     return y, jnp.where(ok, Status.CONVERGED, jnp.where(valid, failure, Status.INVALID))
 
 
@@ -156,7 +164,7 @@ def _chain(
     model: Model, checked: Any, plan: Plan, policy: Array, start: Array | None, discount: Discount
 ) -> tuple[Chain, Array, Array]:
     """The policy's chain, ending at terminal states; the start distribution; and whether all is valid."""
-    prepared = prepare(model, checked, plan)
+    prepared, policy = shortlist.for_policy(model, checked, plan, policy)
     dtype = prepared.R.dtype
     policy, allowed = normalised(policy, prepared)
     start, proper = normalised_start(start, prepared.terminal, dtype)
@@ -198,6 +206,7 @@ def _occupancy(
     y, status = _flow(chain, start, start / jnp.where(chain.relative, chain.discount.complement, 1), options, valid)
     status = jnp.maximum(verdict, status)
     visits = jnp.where(chain.ended, 0, y)[:, None] * as_weights(chain.policy, chain.prepared.R)
+    visits = shortlist.among_all(chain.prepared, visits)
     return nan_unless(
         status == Status.CONVERGED, visits, (chain.prepared.mass, chain.discount.gamma, policy, start)
     ), status
@@ -207,7 +216,7 @@ def _occupancy(
 def _finite_occupancy(
     model: Model, checked: Any, plan: Plan, policy: Array, start: Array | None, discount: Discount, *, horizon: int
 ) -> tuple[Array, Array]:
-    prepared = prepare(model, checked, plan)
+    prepared, policy = shortlist.for_policy(model, checked, plan, policy)
     dtype = prepared.R.dtype
     start, valid = normalised_start(start, prepared.terminal, dtype)
     (gamma, complement), in_range = discount.cast(dtype)
@@ -229,7 +238,32 @@ def _finite_occupancy(
     )
     valid &= in_range & allowed.all() & prepared.valid()
     status = jnp.where(valid, Status.CONVERGED, Status.INVALID)
-    return nan_unless(valid, total + lost, (prepared.mass, gamma, policy, start)), status
+    return nan_unless(valid, shortlist.among_all(prepared, total + lost), (prepared.mass, gamma, policy, start)), status
+
+
+def _classes(chain: Chain, options: _Options, valid: Array) -> tuple[Array, _Options, Array | bool]:
+    """The recurrent classes; the options with what finding them showed; and whether their `init` is now the answer."""
+    if chain.plan.linear != "krylov":  # With a direct solve, the general way is as fast.
+        return graph.recurrent_classes(chain, valid), options, False
+    (tol, max_iter, init), dtype, tried = options, chain.dtype, valid & ~chain.ended.any()
+    acceptable = jnp.asarray(linear_accuracy(dtype) if tol is None else tol, dtype)
+    # Getting home is likely to take about as many steps as there are states.
+    aim = 0 * acceptable if tol is None else acceptable / len(chain.ended)
+    found = regeneration.stationary(
+        chain.changed(relative=jnp.array(True), singular=True),
+        None if init is None else init.astype(dtype),
+        acceptable,
+        aim,
+        tried * jnp.minimum(max_iter, chain.plan.sweep_budget).astype(jnp.int32),
+    )
+    single = found.error < jnp.inf
+    one = jnp.where(graph.Search(chain).reached_from(found.recurrent, single), 0, -1).astype(jnp.int32)
+    classes = loop.when(valid & ~single, lambda _: graph.recurrent_classes(chain, valid & ~single), one)
+    return (
+        classes,
+        _Options(tol, max_iter - found.steps, jnp.where(tried, found.x, jnp.nan if init is None else init)),
+        found.error <= acceptable,
+    )
 
 
 @compiled()
@@ -238,7 +272,7 @@ def _stationary(
 ) -> tuple[Array, Array]:
     chain, start, valid = _chain(model, checked, plan, policy, start, Discount(jnp.array(1.0), jnp.array(0.0)))
     terminal = chain.ended
-    classes = graph.recurrent_classes(lax.stop_gradient(chain), valid)
+    classes, options, solved = _classes(*lax.stop_gradient((chain, options)), valid)
     recurrent = classes >= 0
     # With one class the start is irrelevant. Keeping its transient states in lets derivatives flow to them.
     single = ~terminal.any() & (classes.max() == jnp.where(recurrent, classes, len(classes)).min())
@@ -251,7 +285,7 @@ def _stationary(
         singular=True,
         classes=jnp.where(covered, jnp.where(single, 0, classes), -1),
     )
-    shares, status = _flow(within, jnp.zeros_like(start), jnp.where(covered, arrivals, 0), options, valid)
+    shares, status = _flow(within, jnp.zeros_like(start), jnp.where(covered, arrivals, 0), options, valid, solved)
     shares = overwrite(jnp.where(terminal, arrivals, shares), ~recurrent, 0.0)
     status = jnp.maximum(entry, status)
     status = jnp.where(_is_left(lax.stop_gradient(chain), classes, valid & ~single), Status.PRECISION, status)

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxdp.models.base import Differences
+from jaxdp.models.base import Differences, Model, RowSums
 from jaxdp.models.discount import Discount
 from jaxdp.models.policy import Policy, mean_size, policy_mean
-from jaxdp.models.prepared import Prepared
+from jaxdp.models.prepared import Prepared, prepare
 from jaxdp.numerics.arrays import is_float, pick, roundoff
 from jaxdp.numerics.records import Record
+from jaxdp.plan import Plan
 
 
 class Backup(Record, ABC):
@@ -29,9 +30,17 @@ class Backup(Record, ABC):
     risk_neutral: ClassVar[bool] = True
     """Whether `future` is the mean. One that is not must provide all three methods on outcomes."""
 
+    def prepare(self, model: Model, checked: RowSums | None, plan: Plan) -> tuple[Prepared, Self]:
+        """The model, narrowed if it has many actions and this backup needs few, and the backup in those terms."""
+        return prepare(model, checked, plan), self
+
     def bind(self, prepared: Prepared) -> tuple[Self, Array]:
         """The backup made to fit a model, and whether its parameters are valid."""
         return self, jnp.array(True)
+
+    def searches(self, prepared: Prepared) -> bool:
+        """Whether the best actions must be sought among more than the prepared model has."""
+        return self.adapts and prepared.shortlist is not None
 
     # How outcomes combine.
 

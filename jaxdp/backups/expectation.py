@@ -4,8 +4,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.backups.base import Backup
+from jaxdp.models import shortlist
+from jaxdp.models.base import Model, RowSums
 from jaxdp.models.policy import Policy, normalised, policy_mean
 from jaxdp.models.prepared import Prepared
+from jaxdp.plan import Plan
 
 
 class Expectation(Backup):
@@ -13,6 +16,10 @@ class Expectation(Backup):
 
     given: Policy
     adapts = False
+
+    def prepare(self, model: Model, checked: RowSums | None, plan: Plan) -> tuple[Prepared, "Expectation"]:
+        prepared, policy = shortlist.for_policy(model, checked, plan, self.given)
+        return prepared, Expectation(policy)
 
     def bind(self, prepared: Prepared) -> tuple["Expectation", Array]:
         policy, valid = normalised(self.given, prepared)

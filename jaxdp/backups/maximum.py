@@ -1,14 +1,27 @@
 """The optimality backup."""
 
+from typing import Self
+
+import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.backups.base import Backup
+from jaxdp.models import shortlist
+from jaxdp.models.base import Model, RowSums
 from jaxdp.models.policy import Policy
+from jaxdp.models.prepared import Prepared
 from jaxdp.numerics.arrays import first_largest, row_maxima
+from jaxdp.plan import Plan
 
 
 class Maximum(Backup):
     """v(s) = max_a q(s, a)."""
+
+    def prepare(self, model: Model, checked: RowSums | None, plan: Plan) -> tuple[Prepared, Self]:
+        """A narrowed model only holds the place of the best actions, which `shortlist.greedy` finds."""
+        if plan.every_action or not (self.risk_neutral and shortlist.shortlists(model)):
+            return super().prepare(model, checked, plan)
+        return shortlist.narrow(model, jnp.zeros((model.n_states, 1), jnp.int32), plan), self
 
     def policy(self, q: Array) -> Policy:
         return first_largest(q, axis=1)

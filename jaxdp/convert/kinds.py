@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.convert import merging
-from jaxdp.models import checks, probing
+from jaxdp.models import checks, factored, probing
 from jaxdp.models.base import Model, Outcomes
 from jaxdp.models.dense import MDP
 from jaxdp.models.event import EventMDP
+from jaxdp.models.factored import Factored
 from jaxdp.models.ragged import RaggedMDP, from_entries
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced
@@ -54,14 +55,15 @@ def to_dense(mdp: Model) -> MDP:
         mdp,
     )
     with eagerly_if_concrete(mdp):
-        return MDP(*_dense_tables(mdp), **_keywords(mdp))
+        return MDP(*_dense_tables(_factored_lists(mdp) if isinstance(mdp, Factored) else mdp), **_keywords(mdp))
 
 
 def to_sparse(mdp: Model) -> SparseMDP | RaggedMDP:
     """The same model as stored lists of successors.
 
     `mask`, `terminal`, `start` and rewards by outcome are kept, and the rows that they make ignored are left
-    empty. An `EventMDP` gets one successor for each event, under any transform. An `MDP` keeps its nonzeros,
+    empty. An `EventMDP` gets one successor for each event, and a `GridMDP` one for each event, corner of a cell
+    and combination of Markov levels, under any transform. An `MDP` keeps its nonzeros,
     or all S columns if it is traced. An `OperatorMDP` is applied to each of the S unit vectors, a block at a
     time, which costs S backups; under a transform it can have at most 256 states.
 
@@ -83,6 +85,9 @@ def to_sparse(mdp: Model) -> SparseMDP | RaggedMDP:
         if isinstance(mdp, EventMDP):
             _require_room(mdp, S * A * mdp.n_events, 4 + 2 * mdp.dtype.itemsize)
             return _from_lists(mdp, *_event_lists(mdp))
+        if isinstance(mdp, Factored):
+            table = _factored_lists(mdp)
+            return _from_lists(mdp, table.next_state, table.prob, table._reward)
         if not is_traced(mdp):
             return _from_nonzeros(mdp)
         if S > MATRIX_STATES:
@@ -127,6 +132,11 @@ def _events(mdp: EventMDP, first: Array | int, width: int) -> Outcomes:
 def _event_lists(mdp: EventMDP) -> tuple[Array, Array, Array]:
     table = _events(mdp, 0, mdp.n_events)
     return table.next_state, table.prob, mdp._reward if table.reward is None else table.reward
+
+
+def _factored_lists(mdp: Factored) -> SparseMDP:
+    _require_room(mdp, mdp.n_states * mdp.n_actions * mdp._n_outcomes, 4 + 2 * mdp.dtype.itemsize)
+    return factored.table(mdp)
 
 
 def _from_lists(mdp: Model, next_state: Array, prob: Array, R: Array) -> SparseMDP:

@@ -40,6 +40,10 @@ class Average(Problem):
         farthest = jnp.maximum(span.rise, span.fall)
         return super().span_bound(select(self.relative, span, span._replace(rise=farthest, fall=farthest)))
 
+    def drift(self, bound: Array) -> Array:
+        """The bound says nothing of the bias."""
+        return jnp.full_like(bound, jnp.inf)
+
     def offset(self, gain: Array) -> Array:
         return gain
 
@@ -52,7 +56,7 @@ class Average(Problem):
     def reported(self, values: Array, gain: Array) -> tuple[Array, Array]:
         return values - values[0], gain
 
-    def whole(self, values: Array, gain: Array) -> tuple[Array, Array]:
+    def unsplit(self, values: Array, gain: Array) -> tuple[Array, Array]:
         return values, gain
 
     def rebased(self, values: Values) -> Values:

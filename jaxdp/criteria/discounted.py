@@ -1,6 +1,5 @@
 """Solvers for discounted reward, and for total reward at a discount of 1."""
 
-from functools import partial
 from typing import Literal
 
 from jax import Array
@@ -11,10 +10,7 @@ from jaxdp.backups.expectation import Expectation
 from jaxdp.backups.maximum import Maximum
 from jaxdp.criteria.total import Total
 from jaxdp.methods import modified_policy_iteration, sharpening
-from jaxdp.methods.policy_iteration import run as by_linear_solves
 from jaxdp.methods.problem import Estimate, Limits, Problem
-from jaxdp.methods.rounds import Task
-from jaxdp.methods.sharpening import Turn
 from jaxdp.methods.value_iteration import run as by_backups
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
@@ -32,11 +28,7 @@ class Discounted(Problem):
     """The discount is known to be below 1."""
 
     def finish(self, limits: Limits, start: Estimate, active: Array) -> Estimate:
-        task = Task.first(self, limits, start, active)
-        if not self.prepared.plan.sharp:
-            return by_linear_solves(self, task).estimate(self)
-        steps = partial(sharpening.pose, self, limits), partial(sharpening.sharpen, self)
-        return sharpening.in_turn(self, Turn.first(task, start), *steps).estimate
+        return sharpening.finish(self, limits, start, active)
 
 
 def solve_with(

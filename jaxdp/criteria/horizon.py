@@ -1,5 +1,6 @@
 """Finite horizons, by backward induction."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -11,10 +12,10 @@ from jaxdp import bounds, plan
 from jaxdp.backups.base import Backup
 from jaxdp.backups.maximum import Maximum
 from jaxdp.backups.soft import SoftMaximum
-from jaxdp.models import checks, inputs
+from jaxdp.models import checks, inputs, shortlist
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
-from jaxdp.models.prepared import Prepared, plan_for, prepare
+from jaxdp.models.prepared import plan_for
 from jaxdp.numerics.arrays import extremes, is_traced, largest, roundoff, two_sum
 from jaxdp.numerics.autodiff import finite, overwrite
 from jaxdp.numerics.memory import require_memory
@@ -56,6 +57,7 @@ def backward_induction(
     T, S, A = inputs.count("horizon", horizon, least=0), mdp.n_states, mdp.n_actions
     # Under `jit` the tables over actions are dropped if nothing reads them.
     tables = 0 if is_traced(mdp, gamma, rewards, final_value, temperature) else 1 if temperature is None else 3
+    tables -= tables > 0 and shortlist.spares_tables(mdp)
     size = T * (S * (tables * A + 3) + 1) * mdp.dtype.itemsize
     require_memory(size, f"A solution for {T:,} steps of {S:,} states", "Use solve for a long horizon.", mdp)
     if rewards is not None:
@@ -77,11 +79,6 @@ def backward_induction(
     return solution
 
 
-def _noise(prepared: Prepared, horizon: int) -> Array | float:
-    """What rewards that cancel within an action can add up to."""
-    return 0.0 if prepared.reward_error is None else horizon * lax.stop_gradient(prepared.reward_error).max()
-
-
 @compiled("horizon")
 def _induct(
     model: Model,
@@ -94,7 +91,11 @@ def _induct(
     *,
     horizon: int,
 ) -> tuple[Solution, Array]:
-    prepared = prepare(model, checked, chosen)
+    spared = shortlist.spares_tables(model)
+    # Where tables fit, rewards are computed once for all the steps.
+    chosen = dataclasses.replace(chosen, every_action=rewards is not None or not spared)
+    prepared, backup = backup.prepare(model, checked, chosen)
+    searches = backup.searches(prepared)
     dtype, terminal = prepared.R.dtype, prepared.terminal
     u = roundoff(dtype)
     discount, valid = discount.cast(dtype)
@@ -114,16 +115,13 @@ def _induct(
     @jax.checkpoint
     def step(carry: tuple[Array, ...], R: Array | None) -> tuple[tuple[Array, ...], tuple]:
         centred, offset, offset_low, bound = carry
-        R = (
-            prepared.R
-            if R is None
-            else jnp.where(prepared.live, R.astype(dtype), jnp.where(terminal[:, None], 0, -jnp.inf))
-        )
-        bad = ~(R < jnp.inf).all(1) | (R == -jnp.inf).all(1)
-        q = overwrite(R, bad[:, None], 0.0) + backup.future(prepared, discount, centred)
+        now = shortlist.greedy(model, centred, gamma) if searches else prepared
+        R = now.R if R is None else jnp.where(now.live, R.astype(dtype), jnp.where(terminal[:, None], 0, -jnp.inf))
+        bad = ~(R < jnp.inf).all(1) | (R == -jnp.inf).all(1) | (searches and ~now.valid())
+        q = overwrite(R, bad[:, None], 0.0) + backup.future(now, discount, centred)
         policy = backup.policy(q)
         value = backup.earned(q, policy)
-        constant = lax.stop_gradient((prepared, backup, centred, q, value))
+        constant = lax.stop_gradient((now, backup, centred, q, value))
         rounding = bounds.backup_rounding(constant[0], bounds.span(*constant), after=largest(constant[-1]))
         shift = centre(value, gamma * offset)
         # The offset is a long sum, so it is compensated, and discounted by way of 1 - gamma.
@@ -132,16 +130,19 @@ def _induct(
         total = offset + added
         low = lax.stop_gradient(two_sum(offset, added)[1])
         bound = lax.stop_gradient(gamma) * bound + rounding
-        outputs = (value - shift + total, policy, q - value[:, None], backup.log_policy(q), bound, bad)
+        # What rewards that cancel within an action can add.
+        noise = zero if now.reward_error is None else lax.stop_gradient(now.reward_error).max()
+        answers = value - shift + total, shortlist.taken(now, policy), None if spared else q - value[:, None]
+        outputs = (*answers, backup.log_policy(q), bound, noise, bad)
         return (value - shift, total, low, bound), outputs
 
     zero = jnp.zeros((), dtype)
     offset = centre(finite(final), zero)
     start = (finite(final) - offset, offset, zero, 2 * u * largest(lax.stop_gradient(finite(final))))
-    value, policy, advantage, log_policy, errors, bad = lax.scan(step, start, rewards, horizon, reverse=True)[1]
+    value, policy, advantage, log_policy, errors, noise, bad = lax.scan(step, start, rewards, horizon, reverse=True)[1]
     value = jnp.concatenate([value, final[None]])
     bad = jnp.concatenate([bad, ~jnp.isfinite(final)[None]])
-    valid &= allowed & prepared.valid() & ~bad.any()
+    valid &= allowed & (searches or prepared.valid()) & ~bad.any()
     size = largest(lax.stop_gradient(value))
     bound = bounds.rounded_up(
         errors.max(initial=0) + 4 * u * size, jnp.where(size > 0, float(horizon), 0).astype(dtype)
@@ -149,7 +150,7 @@ def _induct(
     # The bound takes every sum at its worst, which would refuse healthy solves. This is the likely error: about one
     # roundoff a step, of those that `backup_rounding` counts.
     likely = bound / (2 * prepared.terms + 8)
-    ok = valid & jnp.isfinite(bound) & (likely <= plan.ACCEPTABLE_INDUCTION * size + _noise(prepared, horizon))
+    ok = valid & jnp.isfinite(bound) & (likely <= plan.ACCEPTABLE_INDUCTION * size + noise.sum())
     status = jnp.where(ok, Status.CONVERGED, jnp.where(valid, Status.PRECISION, Status.INVALID)).astype(jnp.int32)
     bound = jnp.where(valid, jnp.fmin(bound, jnp.inf), jnp.inf)
     solution = Solution(value, policy, advantage, bound, jnp.int32(horizon), status, log_policy=log_policy)

@@ -20,6 +20,8 @@ from jaxdp.numerics.arrays import is_float, is_nonzero, is_subnormal, least_paym
 class Total(Problem):
     """The value is that of the best policy that ends, or that stays for ever where nothing is paid."""
 
+    may_be_episodic = True
+
     @property
     def episodic(self) -> Array:
         return self.discount.complement == 0
@@ -37,6 +39,9 @@ class Total(Problem):
         chain = self.chain(policy, v)
         recurrent = graph.recurrent_classes(lax.stop_gradient(chain), active & self.episodic) >= 0
         return chain.changed(ended=chain.ended | recurrent)
+
+    def finish_unless_episodic(self, limits: Limits, start: Estimate, active: Array) -> Estimate:
+        return sharpening.finish(self, limits, start, active)
 
     def finish(self, limits: Limits, start: Estimate, active: Array) -> Estimate:
         if self.backup.adapts and not is_float(start.policy):

@@ -15,7 +15,8 @@ from jaxdp.models.policy import Policy, policy_mean, restricted
 from jaxdp.models.prepared import Prepared
 from jaxdp.numerics.arrays import first_largest, is_float, take
 from jaxdp.numerics.autodiff import transpose
-from jaxdp.plan import Plan
+from jaxdp.numerics.loop import when
+from jaxdp.plan import FEW_ACTIONS, Plan
 
 
 @jax.tree_util.register_dataclass
@@ -77,7 +78,8 @@ class Chain:
     @property
     def has_precise_change(self) -> bool:
         """Whether `precise_change` applies: there is a wider dtype, or the policy's outcomes can be listed."""
-        return self.dtype == jnp.float32 or self.prepared.model._structure.restricts != "never"
+        structure = self.prepared.model._structure
+        return self.dtype == jnp.float32 or (structure.restricts != "never" and not structure.matrix_free)
 
     def precise_change(self, x: Array, transposed: bool) -> Array:
         """P x - x, or its transpose, for a float64 x. Its rounding is no more than that of P's entries would cause."""
@@ -90,14 +92,18 @@ class Chain:
 
     def average(self, x: Array) -> Array:
         """E x: the mean over each state's class, or 0 unless `relative`."""
-        if self.classes is None:
+        if (classes := self.classes) is None:
             return jnp.broadcast_to(jnp.where(self.relative, x.mean(), 0), x.shape)
         # The largest class gets a reduction of its own, since scattering adds a long sum up badly.
-        sizes = jax.ops.segment_sum(jnp.ones_like(self.classes), self.classes, len(x))
-        main = self.classes == first_largest(sizes)
-        totals = take(jax.ops.segment_sum(x, self.classes, len(x)), self.classes)
-        totals = jnp.where(main, jnp.where(main, x, 0).sum(), totals)
-        return jnp.where(self.classes >= 0, totals / jnp.maximum(take(sizes, self.classes), 1), 0)
+        sizes = jax.ops.segment_sum(jnp.ones_like(classes), classes, len(x))
+        main = classes == first_largest(sizes)
+        totals = jnp.broadcast_to(jnp.where(main, x, 0).sum(), x.shape)
+
+        def with_the_others(totals: Array) -> Array:
+            return jnp.where(main, totals, take(jax.ops.segment_sum(x, classes, len(x)), classes))
+
+        totals = when((~main & (classes >= 0)).any(), with_the_others, totals)
+        return jnp.where(classes >= 0, totals / jnp.maximum(take(sizes, classes), 1), 0)
 
     def heaviest(self, mass: Array) -> Array:
         """Flags the first state with the most mass in each class."""
@@ -112,6 +118,7 @@ class Chain:
 def working_bytes(prepared: Prepared, copied: bool = True) -> int:
     """The memory that one member of a batch needs to solve a chain, of which it may need its own copy."""
     (S, A), model = prepared.R.shape, prepared.model
+    A = FEW_ACTIONS if prepared.shortlist else A
     entries = 12 * S + 4 * S * A  # The vectors of a Krylov step, and the tables of a backup.
     if copied:
         width = S if prepared.plan.linear == "dense" else model._band.width if model._band else 0

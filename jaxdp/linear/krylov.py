@@ -56,7 +56,9 @@ class _Round(NamedTuple):
     stalled: Array
 
 
-def solve(system: System, b: Array, target: Array | float, max_steps: Array | int) -> Attempt:
+def solve(
+    system: System, b: Array, target: Array | float, max_steps: Array | int, first_steps: int = plan.FIRST_KRYLOV_STEPS
+) -> Attempt:
     """Alternates BiCGStab with sweeps, which always contract. Both lengthen while progress is slow.
 
     `b` must be centred. The solve ends at the target, at rounding, or where it stalls.
@@ -88,4 +90,4 @@ def solve(system: System, b: Array, target: Array | float, max_steps: Array | in
 
     (norm,) = system.norms(b)
     start = Attempt(jnp.zeros_like(b), norm, norm, jnp.int32(0))
-    return loop.iterate(one_round, _Round(start, b, jnp.int32(plan.FIRST_KRYLOV_STEPS), jnp.array(False)), finished)[0]
+    return loop.iterate(one_round, _Round(start, b, jnp.int32(first_steps), jnp.array(False)), finished)[0]

@@ -37,7 +37,7 @@ class Progress(NamedTuple):
         since_least = jnp.where(span.width < self.least_width, 0, self.since_least + 1)
         return Progress(log, self.work + 1, jnp.minimum(span.width, self.least_width), since_least, self.changing)
 
-    def with_sweeps(self, sweeps: Array, old: Policy, new: Policy) -> "Progress":
+    def with_sweeps(self, sweeps: Array | int, old: Policy, new: Policy) -> "Progress":
         """Notes the sweeps of the `old` policy that led to the `new` one."""
         moved = jnp.abs(new - old).sum(1) if is_float(new) else (new != old).astype(self.changing.dtype)
         return self._replace(work=self.work + sweeps, changing=moved.mean())
@@ -107,10 +107,8 @@ class Stop:
         error, no = problem.span_bound(last.span), jnp.array(False)
         good = _at_full_accuracy(problem, last) if tol is None else bounds.rounded_up(error, problem.horizon) <= tol
         cut_short = ~good & ~self._settled(last) & (log.iterations >= max_iter)
-        advantage = last.q - last.values[:, None]
-        return Estimate(
-            last.values, problem.span_gain(last.span), advantage, last.policy, error, log, cut_short, no
-        ), good
+        values = last.values, jnp.zeros_like(last.values), problem.span_gain(last.span)
+        return Estimate(*values, last.q - last.values[:, None], last.policy, error, log, cut_short, no), good
 
 
 def _at_full_accuracy(problem: Problem, last: Iterate) -> Array:

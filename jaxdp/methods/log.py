@@ -55,6 +55,17 @@ class Log:
     def muted(self) -> "Log":
         return dataclasses.replace(self, kept=jnp.array(False))
 
+    def revised(self, bound: Array, since: Array) -> "Log":
+        """Corrects the iterations after `since`, which were recorded with bounds that were not for the whole model."""
+        if not self.history:
+            return self
+        values, bounds = self.history
+        rows = jnp.arange(len(bounds))
+        corrected = jnp.where(rows == self.iterations - 1, bound, jnp.inf)
+        return dataclasses.replace(
+            self, history=(values, jnp.where((rows >= since) & (rows < self.iterations), corrected, bounds))
+        )
+
     def record(
         self,
         value: Array,

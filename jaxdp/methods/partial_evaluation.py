@@ -21,7 +21,9 @@ from jaxdp.numerics.arrays import extremes, is_float, roundoff
 Sweep = Callable[[Any, Array], Array]
 
 
-def evaluate(problem: Problem, setting: Setting, last: Iterate) -> tuple[Array, Array]:
+def evaluate(
+    problem: Problem, setting: Setting, last: Iterate, schedule: plan.Schedule | None = None
+) -> tuple[Array, Array]:
     """Values nearer to those of `last.policy`, and the work that they took, in sweeps."""
     # The residual is centred and scaled, so that float32 can hold it.
     shift = jnp.where(problem.relative, last.span.middle, 0)
@@ -33,7 +35,9 @@ def evaluate(problem: Problem, setting: Setting, last: Iterate) -> tuple[Array, 
         return last.before + scale * lax.fori_loop(0, count, sweep, start), count
 
     S, A = last.q.shape
-    schedule = plan.sweep_schedule(problem.prepared.plan, S, A, problem.prepared.model._structure.terms, restricted)
+    schedule = schedule or plan.sweep_schedule(
+        problem.prepared.plan, S, A, problem.prepared.model._structure, restricted
+    )
     needed = _needed_width(problem, setting, last) / scale
     correction, count = _sweep_enough(problem, schedule, sweep, start, needed, last.progress.changing)
     return last.before + scale * correction.astype(scale.dtype), count + A - 1  # A backup costs A sweeps.

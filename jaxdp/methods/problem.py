@@ -4,14 +4,15 @@ from typing import ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from jaxdp import bounds, plan
 from jaxdp.backups.base import Backup
 from jaxdp.bounds import Advantages, Span, Values
 from jaxdp.linear.chain import Chain
 from jaxdp.methods.log import Log
-from jaxdp.models.base import Differences
+from jaxdp.models import shortlist
+from jaxdp.models.base import Differences, Model
 from jaxdp.models.discount import Discount
 from jaxdp.models.policy import Policy
 from jaxdp.models.prepared import Prepared
@@ -30,6 +31,8 @@ class Estimate(NamedTuple):
     """What one stage of a solve hands to the next."""
 
     values: Float[Array, " S"]
+    low: Float[Array, " S"]
+    """The digits that `values` has no room for."""
     gain: Array
     advantage: Float[Array, "S A"]
     policy: Policy
@@ -79,6 +82,7 @@ class Problem(Record):
 
     damping: ClassVar[float] = 1.0
     """The share of each sweep that is taken."""
+    may_be_episodic: ClassVar[bool] = False
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -103,9 +107,27 @@ class Problem(Record):
         """Takes an estimate to the solution by policy iteration, and bounds its error. Loops run only if `active`."""
         raise NotImplementedError
 
+    def finish_unless_episodic(self, limits: Limits, start: Estimate, active: Array) -> Estimate:
+        """The same, without the code for a discount of 1."""
+        return self.finish(limits, start, active)
+
     def for_search(self) -> Self:
         """The problem that the loops see. Derivatives are taken of the original."""
         return self
+
+    # If the model has been narrowed to a shortlist of actions.
+
+    @property
+    def whole(self) -> Model:
+        return self.prepared.shortlist.whole if self.prepared.shortlist else self.prepared.model
+
+    def listing(self, actions: Int[Array, "S K"]) -> Self:
+        """The problem with another shortlist."""
+        return self.changed(prepared=shortlist.narrow(self.whole, actions, self.prepared.plan)).for_search()
+
+    def drift(self, bound: Array) -> Array:
+        """How far an advantage can be from the exact one, if the answer is within this bound."""
+        return 2 * bound
 
     # What is reported.
 
@@ -131,7 +153,7 @@ class Problem(Record):
         """The `value` and the `gain` of a `Solution`."""
         return self.answer(values, gain), None
 
-    def whole(self, values: Array, gain: Array) -> tuple[Array, Array]:
+    def unsplit(self, values: Array, gain: Array) -> tuple[Array, Array]:
         """The same values with no gain, unless the problem is `relative`."""
         return jnp.where(self.relative, values, self.answer(values, gain)), jnp.where(self.relative, gain, 0)
 

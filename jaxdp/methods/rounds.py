@@ -128,7 +128,7 @@ class Round(NamedTuple):
         advantage = self.found.advantage[:, : problem.prepared.R.shape[1]] - self.residual[:, None]
         bound = jnp.where(progress.rounds > 0, bound, jnp.inf)
         outcome = progress.log, progress.cut_short, progress.unbounded
-        return Estimate(values.high, values.gain, advantage, self.policy, bound, *outcome)
+        return Estimate(*values, advantage, self.policy, bound, *outcome)
 
 
 def _bound(problem: Problem, values: Values, found: Advantages, residual_bound: Array) -> Array:

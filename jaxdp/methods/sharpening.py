@@ -5,6 +5,7 @@ own, for as long as episodes really last.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -33,6 +34,14 @@ class Turn(NamedTuple):
     @classmethod
     def first(cls, task: Task, start: Estimate, notes: Any = None) -> "Turn":
         return cls(task, start, jnp.zeros_like(start.values), jnp.zeros_like(start.gain), notes)
+
+
+def finish(problem: Problem, limits: Limits, start: Estimate, active: Array) -> Estimate:
+    """`Problem.finish` below a discount of 1."""
+    task = Task.first(problem, limits, start, active)
+    if not problem.prepared.plan.sharp:
+        return policy_iteration.run(problem, task).estimate(problem)
+    return in_turn(problem, Turn.first(task, start), partial(pose, problem, limits), partial(sharpen, problem)).estimate
 
 
 def in_turn(problem: Problem, first: Turn, *steps: Callable[[Turn, Round], Turn]) -> Turn:

@@ -19,11 +19,16 @@ def back_up(problem: Problem, v: Array, q: Array, progress: Progress) -> Iterate
     return Iterate(v, q, values, policy, span, progress.after(problem, values, span))
 
 
+def start(problem: Problem, values: Array | None) -> Array:
+    return jnp.zeros_like(problem.prepared.R[:, 0]) if values is None else problem.centred(values)
+
+
 def init(problem: Problem, setting: Setting) -> Iterate:
-    if setting.init is None:  # The action values of zero are the rewards, which saves reading the model.
-        return back_up(problem, jnp.zeros_like(problem.prepared.R[:, 0]), problem.prepared.R, setting.progress)
-    v = problem.centred(setting.init)
-    return back_up(problem, v, problem.action_values(v), setting.progress)
+    v = start(problem, setting.init)
+    # The action values of zero are the rewards, which saves reading the model.
+    return back_up(
+        problem, v, problem.prepared.R if setting.init is None else problem.action_values(v), setting.progress
+    )
 
 
 def step(problem: Problem, last: Iterate) -> Iterate:

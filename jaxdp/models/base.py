@@ -160,6 +160,15 @@ class Model(Immutable, ABC):
         """The outcomes of one pair, if they can be listed."""
         return None
 
+    # For messages about a concrete model.
+
+    def _name(self, state: int, action: int | None = None) -> str:
+        return f"state {state}" if action is None else f"state {state}, action {action}"
+
+    def _fault(self, state: int, action: int) -> str | None:
+        """What is wrong with a bad pair, if this kind has its own words for it."""
+        return None
+
     # Other forms of the same transitions, which a kind may know how to make faster.
 
     def _transition(self, transposed: bool) -> Map:

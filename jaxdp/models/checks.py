@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdp.models import inputs, probing
+from jaxdp.models import inputs, probing, shortlist
 from jaxdp.models.base import Model, RowSums, row_sums
 from jaxdp.models.prepared import prepare
 from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced
@@ -20,7 +20,8 @@ def finish(model: Model, mask: Any = None, terminal: Any = None, start: Any = No
     S, A = model.n_states, model.n_actions
     if S == 0 or A == 0:
         raise ValueError(f"A model needs a state and an action, but has {S} states and {A} actions.")
-    require_indexable(S, A)
+    if not model._structure.action_shape:  # Otherwise pairs are never numbered.
+        require_indexable(S, A)
     vars(model).update(
         mask=inputs.flags("mask", mask, (S, A), "[S, A]"),
         terminal=inputs.flags("terminal", terminal, (S,), "[S]"),
@@ -40,44 +41,54 @@ def require_model(mdp: Any) -> None:
 
 
 @compiled()
-def _inspect(model: Model) -> tuple[RowSums, Array]:
-    found = row_sums(model)
-    faults = prepare(model, found).faults()
-    # A reward that is stored as it stands would only be copied.
-    found = found._replace(reward=found.reward if model._reward_by_outcome else None)  # type: ignore[arg-type]
-    return found, jnp.stack([jnp.where(bad.any(), jnp.argmax(bad.ravel()), -1) for bad in faults])
+def _inspect(model: Model) -> tuple[RowSums | None, Array, Array]:
+    """The sums to keep; the first state and action with each kind of fault, or -1; and that pair's mass and reward."""
+    if model._structure.action_shape:  # It keeps no table.
+        zeros = jnp.zeros(model.n_states, model.dtype)
+        found, prepared = None, shortlist.greedy(model, zeros, zeros[0])
+    else:
+        found = row_sums(model)
+        prepared = prepare(model, found)
+        # A reward that is stored as it stands would only be copied.
+        found = found._replace(reward=found.reward if model._reward_by_outcome else None)  # type: ignore[arg-type]
+    first, numbers = [], []
+    for bad in prepared.faults():
+        s, a = divmod(jnp.argmax(bad.ravel()), bad.size // len(bad))
+        action = a if prepared.shortlist is None else prepared.shortlist.actions[s, a]
+        first.append([jnp.where(bad.any(), s, -1), action])
+        numbers.append([prepared.mass[s, a], prepared.R[s, a]])
+    return found, jnp.array(first), jnp.array(numbers)
 
 
-def check(model: Model) -> RowSums:
+def check(model: Model) -> RowSums | None:
     """Sums the rows of a concrete model, and raises ValueError if it is bad."""
     with eagerly_if_concrete(model):
-        found, first = _inspect(model)
-        if found.reward is None:
-            found = found._replace(reward=model._reward)
-        bad_row, bad_reward, stuck = np.asarray(first).tolist()
-        if bad_row >= 0:
-            raise ValueError(_explain_row(model, found, *divmod(bad_row, model.n_actions)))
-        if bad_reward >= 0:
-            s, a = divmod(bad_reward, model.n_actions)
+        found, first, numbers = _inspect(model)
+        bad_row, bad_reward, (stuck, _) = np.asarray(first).tolist()
+        if bad_row[0] >= 0:
+            raise ValueError(model._fault(*bad_row) or _explain_row(model, float(numbers[0, 0]), *bad_row))
+        if bad_reward[0] >= 0:
             raise ValueError(
-                f"R[{s}, {a}] is {float(found.reward[s, a])}. Rewards must be finite, or -inf to mark an "
-                "action as unavailable."
+                model._fault(*bad_reward)
+                or f"R{bad_reward} is {float(numbers[1, 1])}. Rewards must be finite, or -inf to mark an action as "
+                "unavailable."
             )
         if stuck >= 0:
+            name = model._name(stuck)
             raise ValueError(
-                f"State {stuck} has no available action. Give it one, or mark it in `terminal` if it ends the episode."
+                f"{name[0].upper()}{name[1:]} has no available action. Give it one, or mark it in `terminal` if it "
+                "ends the episode."
             )
-    return found
+    return found._replace(reward=model._reward) if found and found.reward is None else found
 
 
-def _explain_row(model: Model, found: RowSums, s: int, a: int) -> str:
-    where = f"P[{s}, {a}] (state {s}, action {a})"
+def _explain_row(model: Model, mass: float, s: int, a: int) -> str:
+    where = f"P[{s}, {a}] ({model._name(s, a)})"
     row = jax.device_get(model._outcomes(jnp.int32(s), jnp.int32(a)))
     if row is None:
         if reason := probing.explain(model, s, a):
             return reason
-        total = float(found.mass[s, a])
-        return f"{where} sums to {total:.6g}, not 1: `expect` must map a vector of ones to ones."
+        return f"{where} sums to {mass:.6g}, not 1: `expect` must map a vector of ones to ones."
     next_state, prob = np.broadcast_arrays(row.next_state, row.prob)
     if (bad := ~(np.isfinite(prob) & (prob >= 0))).any():
         k = bad.argmax()

@@ -97,9 +97,7 @@ class EventMDP(Tabular):
         )
         with eagerly_if_concrete(self, R, mask, terminal, start):
             if R is not None:
-                reward = inputs.as_array("R", R)
-                inputs.require_shape("R", reward, (S, A), "[S, A]")
-                vars(self)["_reward"] = inputs.cast(reward, self.dtype)
+                vars(self)["_reward"] = inputs.rewards(R, self)
             checks.finish(self, mask, terminal, start)
             visible = (
                 S > plan.MATRIX_STATES

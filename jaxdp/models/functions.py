@@ -197,7 +197,7 @@ class Lifted(NamedTuple):
     """The traced values that it closes over."""
 
 
-def lift(name: str, given: Callable | Lifted, params: Any, *arguments: jax.ShapeDtypeStruct) -> Lifted:
+def lift(name: str, given: Callable | Lifted, params: Any, *arguments: Any) -> Lifted:
     """Traces a function, unless it comes from a model that is being copied and its trace still serves."""
     signature = _Signature.of(params, *arguments)
     if isinstance(given, Lifted):

@@ -81,6 +81,13 @@ def require_shape(name: str, x: Any, shape: tuple[int, ...], axes: str) -> None:
         raise ValueError(f"{name} must have shape {axes} = {shape}, but has shape {x.shape}.")
 
 
+def rewards(R: Any, model: Any) -> Array:
+    """The rewards `[S, A]` of a model whose sizes and dtype are known."""
+    reward = as_array("R", R)
+    require_shape("R", reward, (model.n_states, model.n_actions), "[S, A]")
+    return cast(reward, model.dtype)
+
+
 def count(name: str, value: Any, least: int = 1) -> int:
     """A size, which must be a concrete integer."""
     if is_traced(value):
@@ -140,7 +147,7 @@ def distribution(start: Any, n_states: int, dtype: Any) -> Array:
 
 def is_distribution(x: Any) -> Array:
     """Whether each row is nonnegative and sums to 1."""
-    return (x >= 0).all(-1) & (jnp.abs(x.sum(-1) - 1) <= SUM_TOLERANCE)
+    return (x >= 0).all(-1) & (abs(x.sum(-1) - 1) <= SUM_TOLERANCE)
 
 
 def scalar(name: str, value: Any, low: float, high: float, *, open_below: bool = False) -> Any:

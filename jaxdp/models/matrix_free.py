@@ -30,7 +30,8 @@ class MatrixFree(Model):
     def _structure_with(self, terms: int, opaque: bool) -> Structure:
         # A table of a small model allows exact accounts of rounding.
         small = self.n_states <= plan.MATRIX_STATES
-        return Structure(terms, table_entries=self.n_states**2 * self.n_actions if small else None, opaque=opaque)
+        entries = self.n_states**2 * self.n_actions if small else None
+        return Structure(terms, table_entries=entries, opaque=opaque, matrix_free=True)
 
     def _magnitudes(self) -> Self:
         return self

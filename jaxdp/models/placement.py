@@ -38,7 +38,10 @@ def shard(mdp: Kind, devices: Sequence[Any] | None = None) -> Kind:
         )
     if mdp._reward is None and mdp.mask is None:
         # A model that computes its transitions needs some array for the division of work to follow.
-        mdp = mdp._with(mask=np.ones((mdp.n_states, mdp.n_actions), bool))
+        if not mdp._structure.action_shape:
+            mdp = mdp._with(mask=np.ones((mdp.n_states, mdp.n_actions), bool))
+        elif mdp.terminal is None:
+            mdp = mdp._with(terminal=np.zeros(mdp.n_states, bool))
 
     def place(leaf: jax.Array) -> jax.Array:
         spec = PartitionSpec(mesh.axis_names) if leaf.shape[:1] == (mdp.n_states,) else PartitionSpec()

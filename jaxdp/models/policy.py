@@ -1,5 +1,6 @@
 """Policies: integer actions `[S]`, or probabilities `[S, A]`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,10 +11,12 @@ from jaxtyping import Float, Int
 from jaxdp.models import inputs
 from jaxdp.models.base import Model
 from jaxdp.models.checks import require_model
-from jaxdp.models.prepared import Prepared, is_usable, prepare
+from jaxdp.models.prepared import Prepared, is_usable
+from jaxdp.models.shortlist import for_policy
 from jaxdp.numerics.arrays import eagerly_if_concrete, is_float, is_traced, pick
 from jaxdp.numerics.autodiff import finite
 from jaxdp.numerics.sharding import compiled
+from jaxdp.plan import ONE_BACKUP
 
 Policy = Int[Array, " S"] | Float[Array, "S A"]
 
@@ -87,52 +90,68 @@ def restricted(prepared: Prepared, policy: Policy, ended: Array) -> Model:
     return prepared.model._restricted(policy, usable / jnp.where(usable, mass, 1))
 
 
-@compiled()
-def _available(model: Model, checked: Any) -> tuple[Array, Array]:
-    prepared = prepare(model, checked)
-    return prepared.live, prepared.terminal
-
-
 def checked_policy(model: Model, policy: Any, horizon: int | None = None) -> Array:
     """`as_policy`, which also raises ValueError for whatever can be seen to be wrong before tracing."""
     require_model(model)
-    policy = as_policy(policy, (model.n_states, model.n_actions), horizon)
+    S, A = model.n_states, model.n_actions
+    policy = as_policy(policy, (S, A), horizon)
     if is_traced(policy, model.terminal):
         return policy
     with eagerly_if_concrete():
         if is_traced(model):
-            available = np.ones((model.n_states, model.n_actions), bool)
-            terminal = np.zeros(model.n_states, bool) if model.terminal is None else model.terminal
+            terminal = np.zeros(S, bool) if model.terminal is None else model.terminal
+            found = _first_bad_anywhere(policy, terminal, n_actions=A)
         else:
-            available, terminal = _available(model, model._checked)  # type: ignore[assignment]
-        require_valid(policy, available, terminal)
+            found = _first_bad_in(model, model._checked, policy)
+        _raise_if_bad(policy, *found, model._name)
     return policy
-
-
-@compiled()
-def _first_bad(policy: Array, available: Array, terminal: Array) -> Array:
-    signature = "(s,a)->(s)" if is_float(policy) else "(s)->(s)"
-    bad = jnp.vectorize(lambda step: bad_states(step, available, terminal), signature=signature)(policy).ravel()
-    return jnp.where(bad.any(), jnp.argmax(bad), -1) if bad.size else jnp.array(-1)
 
 
 def require_valid(policy: Array, available: Any, terminal: Any) -> None:
     """Raises ValueError, naming the first state in which a concrete policy is bad."""
-    first = int(_first_bad(policy, available, terminal))
-    if first < 0:
+    _raise_if_bad(policy, *_first_bad(policy, available, terminal), "state {}".format)
+
+
+@compiled()
+def _first_bad(policy: Array, available: Array, terminal: Array) -> tuple[Array, Array]:
+    """The first bad entry of the policy, counting through any time axis, or -1. Also what is available there."""
+    signature = "(s,a)->(s)" if is_float(policy) else "(s)->(s)"
+    bad = jnp.vectorize(lambda step: bad_states(step, available, terminal), signature=signature)(policy).ravel()
+    first = jnp.where(bad.any(), jnp.argmax(bad), -1) if bad.size else jnp.array(-1)
+    return first, available[first % len(terminal)]
+
+
+@compiled("n_actions")
+def _first_bad_anywhere(policy: Array, terminal: Any, *, n_actions: int) -> tuple[Array, Array]:
+    """The same if every action is available."""
+    if is_float(policy):
+        return _first_bad(policy, jnp.ones((len(terminal), n_actions), bool), terminal)
+    out_of_range = ((policy < 0) | (policy >= n_actions)).astype(jnp.int32)
+    return _first_bad(out_of_range, jnp.ones((len(terminal), 1), bool), terminal)[0], jnp.ones(n_actions, bool)
+
+
+@compiled()
+def _first_bad_in(model: Model, checked: Any, policy: Array) -> tuple[Array, Array]:
+    prepared, policy = for_policy(model, checked, ONE_BACKUP, policy)
+    first, available = _first_bad(policy, prepared.live, prepared.terminal)
+    return first, jnp.zeros(model.n_actions, bool) if prepared.shortlist else available
+
+
+def _raise_if_bad(policy: Array, first: Array, available: Array, name_of: Callable[[int], str]) -> None:
+    if int(first) < 0:
         return
-    step, s = divmod(first, len(terminal))
+    step, s = divmod(int(first), policy.shape[-1 - is_float(policy)])
     timed = varies_in_time(policy)
     row = np.asarray(policy[step, s] if timed else policy[s])
     name = f"policy[{step}, {s}]" if timed else f"policy[{s}]"
-    if row.ndim == 0 and not 0 <= row < available.shape[1]:
-        raise ValueError(f"{name} is action {row}, but the actions are 0 to {available.shape[1] - 1}.")
+    if row.ndim == 0 and not 0 <= row < len(available):
+        raise ValueError(f"{name} is action {row}, but the actions are 0 to {len(available) - 1}.")
     if row.ndim == 1 and not inputs.is_distribution(row):
         raise ValueError(
             f"{name} is no distribution: it sums to {row.sum():.6g} and its least entry is {row.min():.6g}."
         )
-    action = row if row.ndim == 0 else np.argmax((row > 0) & ~np.asarray(available[s]))
+    action = row if row.ndim == 0 else np.argmax((row > 0) & ~np.asarray(available))
     raise ValueError(
-        f"{name} uses action {action}, which is unavailable in state {s}. jaxdp.uniform_policy(mdp) is "
+        f"{name} uses action {action}, which is unavailable in {name_of(s)}. jaxdp.uniform_policy(mdp) is "
         "positive on just the available actions."
     )

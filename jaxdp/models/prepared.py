@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from jaxdp import plan as plans
 from jaxdp.models.base import Differences, Model, RowSums, row_sums
@@ -15,6 +15,13 @@ from jaxdp.models.inputs import SUM_TOLERANCE
 from jaxdp.numerics.autodiff import guarded
 from jaxdp.numerics.loop import when
 from jaxdp.plan import Plan
+
+
+class Shortlist(NamedTuple):
+    """Where a model with only some actions came from."""
+
+    whole: Model
+    actions: Int[Array, "S K"]
 
 
 class Prepared(NamedTuple):
@@ -30,6 +37,7 @@ class Prepared(NamedTuple):
     """How many roundings of the values' size can add up in one of the model's sums."""
     in_band: Array
     """Whether the plan is to use the model's band, and the model keeps to it."""
+    shortlist: Shortlist | None = None
 
     @property
     def live(self) -> Bool[Array, "S A"]:

@@ -6,6 +6,7 @@ derivative rules only when they are first needed, by which time their globals ma
 
 import dataclasses
 import functools
+import itertools
 import pkgutil
 import sys
 import zlib
@@ -127,6 +128,28 @@ class Program:
         for step in self.steps:
             values += (apply or bind)(step, read(step.operands))
         return read(self.outputs)
+
+    def read(self) -> set[int]:
+        """The inputs and the results of steps that anything reads."""
+        return {x for x in (*self.outputs, *(x for step in self.steps for x in step.operands)) if isinstance(x, int)}
+
+    @functools.cached_property
+    def by_output(self) -> list["Program"]:
+        """For each output, the program of just the steps that it needs."""
+        return [self._towards(output) for output in self.outputs]
+
+    def _towards(self, output: Operand) -> "Program":
+        ends = itertools.accumulate((len(step.results) for step in self.steps), initial=len(self.inputs))
+        needed: set[Operand] = {output}
+        kept: list[tuple[Step, range]] = []
+        for step, (first, end) in reversed(list(zip(self.steps, itertools.pairwise(ends), strict=True))):
+            if needed.intersection(range(first, end)):
+                needed.update(step.operands)
+                kept.insert(0, (step, range(first, end)))
+        places = itertools.chain(range(len(self.inputs)), *(made for _, made in kept))
+        renamed: dict[Operand, Operand] = {old: new for new, old in enumerate(places)}
+        steps = (step._replace(operands=tuple(renamed.get(x, x) for x in step.operands)) for step, _ in kept)
+        return Program(self.inputs, tuple(steps), (renamed.get(output, output),))
 
     def as_jaxpr(self, apply: Apply | None = None) -> Any:
         if self.jaxpr is not None:

@@ -1,4 +1,4 @@
-"""What makes a model an immutable pytree."""
+"""What makes a model, or a part of one, an immutable pytree."""
 
 from typing import Any, ClassVar, Self
 
@@ -39,7 +39,10 @@ class Immutable:
             exportable(cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        raise AttributeError(f"Models are immutable. Use mdp.replace({name}=...) to get a changed copy.")
+        remedy = (
+            f"Use mdp.replace({name}=...) to get a changed copy." if hasattr(self, "replace") else "Make a new one."
+        )
+        raise AttributeError(f"A {type(self).__name__} is immutable. {remedy}")
 
     @classmethod
     def _unchecked(cls, **fields: Any) -> Self:

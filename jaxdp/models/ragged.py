@@ -55,10 +55,8 @@ class RaggedMDP(Tabular):
         vars(self).update(_tables=tables, _position=position)
         with eagerly_if_concrete(self, R, mask, terminal, start):
             if R is not None:
-                reward = inputs.as_array("R", R)
-                inputs.require_shape("R", reward, position.shape, "[S, A]")
                 tables = tuple(table._replace(reward=None) for table in tables)
-                vars(self).update(_tables=tables, _reward=inputs.cast(reward, self.dtype))
+                vars(self).update(_tables=tables, _reward=inputs.rewards(R, self))
             checks.finish(self, mask, terminal, start)
 
     @property

@@ -131,9 +131,11 @@ class SparseMDP(Tabular):
     def _n_outcomes(self) -> int:
         return self.prob.shape[-1]
 
+    def _listed(self) -> Outcomes:
+        return Outcomes(jnp.arange(self.n_states)[:, None, None], self.next_state, self.prob, self._paid())
+
     def _sum(self, term: Term) -> Any:
-        state = jnp.arange(self.n_states)[:, None, None]
-        return sum_stored(term, Outcomes(state, self.next_state, self.prob, self._paid()))
+        return sum_stored(term, self._listed())
 
     @property
     def _structure(self) -> Structure:

@@ -115,6 +115,10 @@ class Tabular(Model):
         """How many roundings can add up in `_sum`."""
         return max(WRITTEN_OUT, block_width(1, self._n_outcomes)) + 2
 
+    def _sum_of_payments(self, term: Term) -> Any:
+        """`_sum`, for a term that reads no next state."""
+        return self._sum(term)
+
     def _expect(self, v: Array) -> Array:
         return self._sum(lambda o: o.prob * at_successors(v, o.next_state))
 
@@ -122,12 +126,13 @@ class Tabular(Model):
         """`v[outcomes.state]`."""
         return v[:, None, None]
 
-    def _mass(self) -> Array:
-        def checked(o: Outcomes) -> Array:
-            outside = (o.next_state < 0) | (o.next_state >= self.n_states)
-            return overwrite(o.prob, (o.prob < 0) | (outside & (o.prob != 0)), jnp.nan)
+    def _checked_prob(self, o: Outcomes) -> Array:
+        """The probabilities, with NaN for a bad outcome."""
+        outside = (o.next_state < 0) | (o.next_state >= self.n_states)
+        return overwrite(o.prob, (o.prob < 0) | (outside & (o.prob != 0)), jnp.nan)
 
-        return self._sum(checked)
+    def _mass(self) -> Array:
+        return self._sum(self._checked_prob)
 
     def _moves_far(self, place: Array) -> Array:
         def far(o: Outcomes) -> Array:
@@ -154,7 +159,7 @@ class Tabular(Model):
             return paid, *lax.stop_gradient((jnp.abs(paid), special, pays.astype(paid.dtype)))
 
         mass = self._mass()
-        paid, size, special, count = self._sum(terms)
+        paid, size, special, count = self._sum_of_payments(terms)
         mean = paid / jnp.where(mass > 0, finite(mass), 1)
         u = roundoff(self.dtype)
         # A fair bet pays exactly 0, or at a discount of 1 its rounding would be earned for ever.

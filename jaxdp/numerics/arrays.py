@@ -99,6 +99,13 @@ def pick(table: Array, column: Array) -> Array:
     return take(table.reshape(S * A, *table.shape[2:]), jnp.arange(S, dtype=jnp.int32) * A + column.clip(0, A - 1))
 
 
+def take_along(table: Array, columns: Array) -> Array:
+    """`table[s, columns[s, k]]`, where `columns` may have one row for all."""
+    if len(columns) == 1:
+        return jnp.take(table, columns[0], axis=1, mode="clip")
+    return jax.vmap(take)(table, columns)
+
+
 def with_column(table: Array, last: Array | float) -> Array:
     """The table with one more column. Unlike a concatenation, this fuses with what is around it."""
     wider = lax.pad(table, np.zeros((), table.dtype), [(0, 0, 0), (0, 1, 0)])

@@ -89,7 +89,10 @@ def overwrite(x: Array, condition: Array, value: Array | float) -> Array:
     return jnp.where(condition, value, x)
 
 
-overwrite.defjvp(lambda primals, tangents: (overwrite(*primals), tangents[0]))
+@overwrite.defjvp
+def _overwrite_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    result = overwrite(*primals)
+    return result, jnp.broadcast_to(tangents[0], result.shape)
 
 
 def finite(x: Array) -> Array:

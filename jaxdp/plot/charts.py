@@ -2,69 +2,126 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxdp.models.space import Space
 from jaxdp.plot.canvas import axes_or_new, colour_map, whole_ticks
 from jaxdp.plot.inputs import as_cells, as_coordinates, as_values, extent
+from jaxdp.plot.spaces import action_axis, by_axis
 from jaxdp.solvers.solution import History, Solution
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+# A longer legend would hide the lines.
+_LEGEND_LINES = 10
+
 
 def line(
     y: ArrayLike | Solution,
-    x: ArrayLike | None = None,
+    x: ArrayLike | Space | None = None,
     *,
-    xlabel: str = "state",
+    actions: Space | None = None,
+    choice: str | None = None,
+    along: str | None = None,
+    at: Mapping[str, Any] | None = None,
+    xlabel: str | None = None,
     ylabel: str | None = None,
     ax: Axes | None = None,
     **style: Any,
 ) -> Axes:
-    """A value, a policy or a set of actions over a line of states.
+    """A value, a policy or a set of actions over a line of states, with a line for each level of a second axis.
 
     Args:
         y: Values `[S]` or a `Solution`, drawn as a curve; integer actions `[S]`, drawn as steps; or booleans
             `[S, A]`, such as `solution.advantage > -1e-6`, drawn as a dot for each action that is True.
-        x: `[S]`, where each state lies. By default, its index.
-        xlabel: The name of the horizontal axis.
-        ylabel: The name of the vertical axis. By default "value" or "action".
+        x: The `Space` of the states, or `[S]`, where each state lies. By default, its index.
+        actions: The `Space` of the actions. With it, `y` is a policy or a `Solution`, and what that chooses is drawn.
+            A policy of probabilities gives its mean choice.
+        choice: Which axis of the actions to draw, if there are several.
+        along: Which axis of the states runs to the right. By default, the first.
+        at: The value at which to fix each further axis of the states.
+        xlabel: The name of the horizontal axis. By default that of the states' axis, or "state".
+        ylabel: The name of the vertical axis. By default that of the actions' axis, "value" or "action".
         ax: Where to draw. By default, a new figure.
         **style: For `Axes.plot`. A `label` adds a legend.
 
     Example:
         >>> ax = jaxdp.plot.line([3, 2, 0, 0], xlabel="stock", ylabel="order")
+        >>> ax = jaxdp.plot.line([0.0, 1.0, 1.0, 3.0], jaxdp.Space(wealth=2, income=[0.5, 1.0]))
     """
-    heights = as_values(y)
-    is_set = heights.dtype == bool and heights.ndim == 2
-    if heights.ndim != 1 and not is_set:
+    heights, name = _drawn(y, actions, choice)
+    discrete, is_set = heights.dtype.kind in "biu", heights.dtype == bool and heights.ndim == 2
+    levels: dict[str, np.ndarray] = {}
+    if isinstance(x, Space):
+        order, levels = by_axis(np.arange(len(heights)) if is_set else heights, x, at, fewest=1)
+        along = along or next(iter(levels))
+        if along not in levels:
+            raise ValueError(f"along must be one of the free axes {list(levels)}, but is {along!r}.")
+        order = np.moveaxis(order, list(levels).index(along), -1)
+        places = levels.pop(along)
+        series = list((heights[order] if is_set else order).reshape(-1, len(places), *heights.shape[1:] * is_set))
+    elif along or at:
+        raise ValueError("`along` and `at` name axes, so x must be the Space of the states.")
+    elif heights.ndim == 1 or is_set:
+        places, series = as_coordinates("x", x, len(heights)), [heights]
+    else:
         raise ValueError(
             f"y must have shape [S], or be booleans [S, A], but has shape {heights.shape}. Draw the members "
             "of a batch, or the stages of a horizon, one at a time on the same `ax`."
         )
-    places = as_coordinates("x", x, len(heights))
-    discrete = heights.dtype.kind in "biu"
-    if is_set:
-        states, heights = np.nonzero(heights)
-        places = places[states]
     ax = axes_or_new(ax)
-    (curve,) = ax.plot(places, heights, "." if is_set else "-")
-    curve.set(**({"drawstyle": "steps-mid"} if discrete and not is_set else {}) | style)
+    for one, own in zip(series, _styles(ax, levels, style), strict=True):
+        states, marked = np.nonzero(one) if is_set else (slice(None), one)
+        (curve,) = ax.plot(places[states], marked, "." if is_set else "-")
+        curve.set(**({"drawstyle": "steps-mid"} if discrete and not is_set else {}) | own)
     if discrete:
         whole_ticks(ax.yaxis)
-    if x is None:
+    if x is None or (along and places.dtype.kind in "iu"):
         whole_ticks(ax.xaxis)
-    ax.set(xlabel=xlabel, ylabel=("action" if discrete else "value") if ylabel is None else ylabel)
-    return _finish_chart(ax, "label" in style)
+    ax.set(xlabel=(along or "state") if xlabel is None else xlabel, ylabel=name if ylabel is None else ylabel)
+    return _finish_chart(ax, "label" in style or 1 < len(series) <= _LEGEND_LINES)
+
+
+def _drawn(y: ArrayLike | Solution, actions: Space | None, choice: str | None) -> tuple[np.ndarray, str]:
+    """The numbers to draw, and their name."""
+    numbers = as_values(y)
+    if actions is not None:
+        return action_axis(np.asarray(y.policy) if isinstance(y, Solution) else numbers, actions, choice)
+    if choice is not None:
+        raise ValueError("`choice` names an axis of the actions, so pass their Space as `actions`.")
+    return numbers, "action" if numbers.dtype.kind in "biu" else "value"
+
+
+def _styles(ax: Axes, levels: dict[str, np.ndarray], style: dict[str, Any]) -> list[dict[str, Any]]:
+    """The style of each level's line. With too many for a legend, this adds a colour bar."""
+    if not levels:
+        return [style]
+    from matplotlib.cm import ScalarMappable
+    from matplotlib.colors import Normalize
+
+    ((name, values),) = levels.items()
+    scale = ScalarMappable(Normalize(values[0], values[-1]), colour_map("viridis"))
+    if len(values) > _LEGEND_LINES:
+        ax.figure.colorbar(scale, ax=ax, label=name)
+        return [{"color": scale.to_rgba(x)} | style | ({"label": "_"} if k else {}) for k, x in enumerate(values)]
+    prefix = f"{style['label']}, " if "label" in style else ""
+    # The end of the colour map is too pale for a line.
+    colours = scale.cmap(np.linspace(0, 0.85, len(values)))
+    return [{"color": c} | style | {"label": f"{prefix}{name} = {x:.4g}"} for c, x in zip(colours, values, strict=True)]
 
 
 def plane(
     z: ArrayLike | Solution,
-    shape: tuple[int, int] | None = None,
+    shape: tuple[int, int] | Space | None = None,
     *,
+    actions: Space | None = None,
+    choice: str | None = None,
+    at: Mapping[str, Any] | None = None,
     x: ArrayLike | None = None,
     y: ArrayLike | None = None,
     xlabel: str = "",
@@ -77,7 +134,11 @@ def plane(
 
     Args:
         z: `[S]` or `[len(y), len(x)]`, or a `Solution` for its values. Integers get one colour each.
-        shape: `(len(y), len(x))`. Not needed if `z` has that shape, is square, or `x` and `y` are given.
+        shape: The `Space` of the states, which gives the axes their names and values, or `(len(y), len(x))`. Not
+            needed if `z` has that shape, is square, or `x` and `y` are given.
+        actions: As for `line`.
+        choice: As for `line`.
+        at: As for `line`.
         x: The second coordinate's values. By default, its indices.
         y: The first coordinate's values.
         xlabel: The name of the horizontal axis.
@@ -89,9 +150,17 @@ def plane(
     Example:
         >>> ax = jaxdp.plot.plane([0, -1, 1, 0], (2, 2), label="cars moved")
     """
+    cells, name = _drawn(z, actions, choice)
+    if isinstance(shape, Space):
+        cells, levels = by_axis(cells, shape, at, fewest=2)
+        (up_name, up), (across_name, across) = levels.items()
+        x, y = across if x is None else x, up if y is None else y
+        shape, xlabel, ylabel = None, xlabel or across_name, ylabel or up_name
+    elif at:
+        raise ValueError("`at` names axes, so `shape` must be the Space of the states.")
     if shape is None and x is not None and y is not None:
         shape = np.size(y), np.size(x)
-    cells = as_cells("z", as_values(z), shape)
+    cells = as_cells("z", cells, shape)
     across, up = as_coordinates("x", x, cells.shape[1]), as_coordinates("y", y, cells.shape[0])
     discrete = cells.dtype.kind in "biu"
     cells = cells.astype(float)
@@ -107,8 +176,7 @@ def plane(
         colours = ListedColormap(colours(norm(ticks)))
         norm = BoundaryNorm(np.arange(low - 0.5, high + 1), len(ticks))
     mesh = ax.pcolormesh(across, up, cells, cmap=colours, norm=norm, shading="nearest", rasterized=True)
-    name = ("action" if discrete else "value") if label is None else label
-    ax.figure.colorbar(mesh, ax=ax, ticks=ticks, label=name).minorticks_off()
+    ax.figure.colorbar(mesh, ax=ax, ticks=ticks, label=name if label is None else label).minorticks_off()
     for axis, places in ((ax.xaxis, across), (ax.yaxis, up)):
         if places.dtype.kind in "iu":
             whole_ticks(axis)

@@ -6,6 +6,7 @@ real-valued parameter can be traced, batched and differentiated.
 
 from jaxdp.problems.economics import bus_engine, forest, gambler, savings
 from jaxdp.problems.grids import cliff, grid, gridworld, russell_norvig, small_gridworld, windy_gridworld
+from jaxdp.problems.processes import rouwenhorst, tauchen
 from jaxdp.problems.queues import access_control, queue
 from jaxdp.problems.stock import car_rental, inventory, perishable
 from jaxdp.problems.synthetic import garnet, random_dense, slippery_grid
@@ -24,9 +25,11 @@ __all__ = [
     "perishable",
     "queue",
     "random_dense",
+    "rouwenhorst",
     "russell_norvig",
     "savings",
     "slippery_grid",
     "small_gridworld",
+    "tauchen",
     "windy_gridworld",
 ]

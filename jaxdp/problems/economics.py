@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 
 from jaxdp.models import inputs
 from jaxdp.models.dense import MDP
-from jaxdp.models.operator import OperatorMDP
+from jaxdp.models.grid import GridMDP
+from jaxdp.models.space import Markov, Space
 from jaxdp.models.sparse import SparseMDP
-from jaxdp.numerics.arrays import matmul
 from jaxdp.problems.building import (
     arrays_for,
     as_dense,
@@ -123,7 +123,7 @@ def savings(
     income: ArrayLike | Sequence[ArrayLike] = (0.1, 1.0),
     transition: ArrayLike | Sequence[Sequence[ArrayLike]] = ((0.9, 0.1), (0.1, 0.9)),
     risk_aversion: ArrayLike = 1.0,
-) -> OperatorMDP:
+) -> GridMDP:
     """A household that saves against Markov income risk, as in Aiyagari (1994).
 
     State `i * len(income) + j` holds `assets[i]` and earns `wage * income[j]`. Action k carries `assets[k]`
@@ -140,28 +140,29 @@ def savings(
 
     Example:
         >>> jaxdp.problems.savings(0.02)
-        OperatorMDP(400 states, 200 actions, float32, with mask)
+        GridMDP(400 states, 200 actions, float32, with mask)
     """
     rate, pay = real("interest", interest, -1), real("wage", wage, 0)
     aversion = real("risk_aversion", risk_aversion, 0)
     levels = reals("assets", np.linspace(0, 20, 200) if assets is None else assets)
     earnings, chain = reals("income", income), distribution("transition", transition, ndim=2)
     inputs.require_shape("transition", chain, (len(earnings),) * 2, "[len(income), len(income)]")
-    require_room(len(levels) * len(earnings), len(levels), floats=6, other=48, remedy="Use fewer assets.")
+    require_room(len(levels) * len(earnings), len(levels), floats=1, other=3, remedy="Use fewer assets.")
 
-    xp = arrays_for(rate, pay, aversion, levels, earnings)
-    cash = (1 + rate) * levels[:, None] + pay * earnings[None, :]
-    consumption = cash.reshape(-1, 1) - levels[None, :]
-    log_c = xp.log(xp.where(consumption > 0, consumption, 1))
+    cash, levels = floats((1 + rate) * levels[:, None] + pay * earnings[None, :]), floats(levels)
+    states = Space(asset_level=len(levels), income_level=Markov(len(earnings), floats(chain)))
+    params, affordable = (cash, levels, floats(aversion)), cash.reshape(-1, 1) > levels[None, :]
+    return GridMDP(_save, params, states=states, actions=Space(next_asset_level=len(levels)), mask=affordable)
+
+
+def _save(params: Any, state: dict[str, Array], action: dict[str, Array]) -> tuple[dict[str, Array], Array]:
+    (cash, levels, aversion), saved = params, action["next_asset_level"]
+    consumption = cash[state["asset_level"], state["income_level"]] - levels[saved]
+    log_c = jnp.log(jnp.where(consumption > 0, consumption, 1))
     # expm1(x) / x, by its series near 0, so that log utility is an ordinary point for derivatives too.
     x = (1 - aversion) * log_c
-    small = xp.abs(x) < 1e-4
-    safe = xp.where(small, 1, x)
-    ratio = xp.where(small, 1 + x / 2 * (1 + x / 3 * (1 + x / 4)), xp.expm1(safe) / safe)
-    return OperatorMDP(_next_period, floats(chain), floats(log_c * ratio), mask=consumption > 0)
-
-
-def _next_period(transition: Any, v: Array) -> Array:
-    # The next state depends on today's income and the assets chosen, but not on today's assets.
-    mean = matmul(transition, v.reshape(-1, len(transition)).T)
-    return jnp.tile(mean, (mean.shape[1], 1))
+    small = jnp.abs(x) < 1e-4
+    safe = jnp.where(small, 1, x)
+    return {"asset_level": saved}, log_c * jnp.where(
+        small, 1 + x / 2 * (1 + x / 3 * (1 + x / 4)), jnp.expm1(safe) / safe
+    )

@@ -1,5 +1,6 @@
 """A user's call: checks its arguments, runs the stages, and raises if a plain call failed."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,8 @@ from jaxdp.models import checks, inputs
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
 from jaxdp.models.prepared import plan_for
-from jaxdp.numerics.arrays import is_traced
+from jaxdp.models.shortlist import shortlists
+from jaxdp.numerics.arrays import is_float, is_traced
 from jaxdp.numerics.memory import MAX_INDEX, require_memory
 from jaxdp.solvers import stages
 from jaxdp.solvers.failure import raise_if_failed
@@ -54,6 +56,9 @@ def run(
     plain = not is_traced(mdp, backup, discount, limits, start, _constant())
     # The programs of a plain call serve every discount. Under a transform, a concrete one is part of the program.
     plan = plan_for(mdp, None if plain else discount, has_tol=limits.tol is not None, direct=method is None)
+    mixed_start = start.policy is not None and is_float(start.policy)
+    if shortlists(mdp) and (mixed_start or (criterion.may_be_episodic and not is_traced(discount))):
+        plan = dataclasses.replace(plan, every_action=True)
     # A failure that will be raised keeps its last iterate.
     call = stages.Call(criterion, mdp, mdp._checked, plan, backup, discount, limits, options.allow_unconverged or plain)
     static: Any = {"method": method, "history": history, "progress": bool(options.progress)}

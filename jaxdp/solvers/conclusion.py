@@ -5,8 +5,10 @@ from jax import Array, lax
 
 from jaxdp import bounds, plan
 from jaxdp.methods.problem import Estimate, Limits, Problem
+from jaxdp.models import shortlist
 from jaxdp.models.policy import Policy, mean_size, policy_mean
 from jaxdp.numerics.arrays import is_float, maxima
+from jaxdp.numerics.autodiff import overwrite
 from jaxdp.solvers.derivative import Root, differentiable
 from jaxdp.solvers.solution import History, Solution, Status, blanked_unless
 
@@ -20,13 +22,16 @@ def conclude(
     last: Array | bool = True,
 ) -> Solution:
     """`last` says that no other stage follows."""
+    if problem.backup.searches(problem.prepared):
+        problem = problem.listing(estimate.policy[:, None])
+        estimate = estimate._replace(policy=jnp.zeros_like(estimate.policy))
     constant, backup = lax.stop_gradient(problem), problem.backup
     answer = constant.answer(estimate.values, estimate.gain)
     status, bound, finite = _judge(constant, limits, estimate, answer, valid)
     ok = (status == Status.CONVERGED) | (keep_last & (status <= Status.PRECISION) & finite)
     log = estimate.log.record(answer, bound, new=False, last=last)
 
-    values, gain = constant.whole(estimate.values, estimate.gain)
+    values, gain = constant.unsplit(estimate.values, estimate.gain)
     # A failed member goes on with harmless numbers, so that nothing it shares with the others meets a NaN.
     root = Root(*(jnp.where(ok, x, 0) for x in (values, jnp.full_like(values, gain), estimate.advantage)))
     policy = jnp.where(ok, estimate.policy, 0)
@@ -35,8 +40,8 @@ def conclude(
     value, reported_gain = problem.reported(root.values, root.gain)
     solution = Solution(
         value=value,
-        policy=backup.policy(root.advantage) if is_float(policy) else policy,
-        advantage=root.advantage,
+        policy=backup.policy(root.advantage) if is_float(policy) else shortlist.taken(problem.prepared, policy),
+        advantage=None if shortlist.spares_tables(problem.whole) else _of_every_action(problem, root),  # type: ignore[arg-type]
         error_bound=bound,
         iterations=log.iterations,
         status=status,
@@ -45,6 +50,15 @@ def conclude(
         gain=reported_gain,
     )
     return blanked_unless(ok, solution, (problem.prepared.inputs, problem.discount.gamma, backup))
+
+
+def _of_every_action(problem: Problem, root: Root) -> Array:
+    """The advantages, also of the actions that a model narrowed to the policy's leaves out."""
+    if problem.prepared.shortlist is None:
+        return root.advantage
+    advantage = shortlist.every_advantage(problem.prepared, root.values, problem.discount.gamma)
+    # The best policy was chosen for values that differ from these by less than the bound.
+    return overwrite(advantage, advantage > 0, 0.0) if problem.backup.adapts else advantage
 
 
 def _judge(problem: Problem, limits: Limits, estimate: Estimate, answer: Array, valid: Array) -> tuple[Array, ...]:

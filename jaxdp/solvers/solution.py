@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from jaxdp.numerics.arrays import is_float, is_traced, take
 from jaxdp.numerics.autodiff import nan_unless
 from jaxdp.numerics.exporting import exportable
 from jaxdp.numerics.modes import plain_modes
+from jaxdp.plan import TABLE_PAIRS
 
 
 class Status(enum.IntEnum):
@@ -57,18 +59,36 @@ class _Statuses(np.ndarray):
         return np.asarray(array)[()]  # A comparison or a sum is no status.
 
 
-class _ByName:
-    """The field `status`, which is stored as JAX gives it and read as `_Statuses` if it is concrete."""
+class _Field:
+    """A field that is stored as JAX gives it, and read through a function."""
+
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        self.read = read
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self.name = name
 
     def __get__(self, solution: Any, _: Any = None) -> Any:
         if solution is None:
             raise AttributeError("The field has no default.")
-        code = vars(solution)["status"]
-        concrete = isinstance(code, Array | np.ndarray | np.generic) and not is_traced(code)
-        return np.asarray(code).view(_Statuses) if concrete and getattr(code, "is_fully_addressable", True) else code
+        return self.read(vars(solution)[self.name])
 
-    def __set__(self, solution: Any, code: Any) -> None:
-        vars(solution)["status"] = code
+    def __set__(self, solution: Any, value: Any) -> None:
+        vars(solution)[self.name] = value
+
+
+def _by_name(code: Any) -> Any:
+    concrete = isinstance(code, Array | np.ndarray | np.generic) and not is_traced(code)
+    return np.asarray(code).view(_Statuses) if concrete and getattr(code, "is_fully_addressable", True) else code
+
+
+def _if_kept(advantage: Any) -> Any:
+    if advantage is None:
+        raise AttributeError(
+            f"With more than {TABLE_PAIRS:,} pairs, the solution of a GridMDP leaves out `q` and `advantage`. If you "
+            "have the memory for them, call jaxdp.action_values(mdp, solution.value, gamma)."
+        )
+    return advantage
 
 
 @exportable
@@ -88,7 +108,8 @@ class Solution:
     Attributes:
         value: `[S]`. From `solve_average` it is the bias; from `backward_induction` it is `[T + 1, S]`.
         policy: Integer actions `[S]`, or probabilities `[S, A]`.
-        advantage: `q - value`, computed so that it is accurate where that subtraction is not.
+        advantage: `q - value`, computed so that it is accurate where that subtraction is not. A `GridMDP` of more
+            than 2**25 pairs leaves it out, and `q` with it.
         error_bound: `max|value - exact|` is at most this, rounding included, and the policy loses at most
             twice this. From `solve_average` it bounds the gain.
         iterations: Rounds of the outer loop.
@@ -100,10 +121,10 @@ class Solution:
 
     value: Float[Array, "... S"]
     policy: Array
-    advantage: Float[Array, "... S A"]
-    error_bound: Float[Array, "..."]
-    iterations: Int[Array, "..."]
-    status: Int[Array, "..."] = _ByName()  # type: ignore[assignment]
+    advantage: Float[Array, "... S A"] = _Field(_if_kept)  # type: ignore[assignment]
+    error_bound: Float[Array, "..."]  # type: ignore[misc]
+    iterations: Int[Array, "..."]  # type: ignore[misc]
+    status: Int[Array, "..."] = _Field(_by_name)  # type: ignore[assignment]
     history: History | None = None
     log_policy: Float[Array, "... S A"] | None = None
     gain: Float[Array, "... S"] | None = None
@@ -171,16 +192,17 @@ class Solution:
 
 def blanked_unless(ok: Array, solution: Solution, inputs: Any) -> Solution:
     """A failed solution's answers become NaN, with NaN derivatives, or -1. Its bound and history stay."""
-    answers = {name: getattr(solution, name) for name in ("value", "policy", "advantage", "log_policy", "gain")}
+    answers = {name: vars(solution)[name] for name in ("value", "policy", "advantage", "log_policy", "gain")}
     answers = jax.tree.map(lambda x: nan_unless(ok, x, inputs) if is_float(x) else jnp.where(ok, x, -1), answers)
-    return dataclasses.replace(solution, **answers)
+    return Solution(**vars(solution) | answers)
 
 
 def without_padding(solution: Solution) -> Solution:
     """The solution with its last iteration in the unused rows of its history, where `debug_nans` would stop at NaN."""
     assert solution.history is not None
     rows = jnp.minimum(jnp.arange(len(solution.history.value), dtype=jnp.int32), solution.iterations - 1)
-    return dataclasses.replace(solution, history=History(*(take(x, rows) for x in solution.history)))
+    filled: dict[str, Any] = {"history": History(*(take(x, rows) for x in solution.history))}
+    return Solution(**vars(solution) | filled)
 
 
 class SolveError(RuntimeError):

@@ -17,14 +17,13 @@ from jaxdp import plan
 from jaxdp.backups.base import Backup
 from jaxdp.backups.expectation import Expectation
 from jaxdp.linear.chain import working_bytes
-from jaxdp.methods import modified_policy_iteration, value_iteration
+from jaxdp.methods import column_generation, local_search, modified_policy_iteration, value_iteration
 from jaxdp.methods.iterates import Progress, Setting
 from jaxdp.methods.log import Log
 from jaxdp.methods.problem import Estimate, Limits, Problem
+from jaxdp.models import shortlist
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
-from jaxdp.models.policy import normalised
-from jaxdp.models.prepared import prepare
 from jaxdp.numerics.arrays import is_float, largest, shapes_of
 from jaxdp.numerics.batching import knowing_batch, where_needed
 from jaxdp.numerics.memory import MAX_INDEX
@@ -71,7 +70,7 @@ def first(
 @compiled()
 def second(call: Call, estimate: Estimate) -> Solution:
     problem, limits, valid = _problem(call)
-    estimate = problem.for_search().finish(limits, estimate._replace(advantage=problem.prepared.R), valid)
+    estimate = _finish(valid, estimate._replace(advantage=problem.prepared.R), (problem.for_search(), limits))
     return conclude(problem, limits, estimate, valid, call.keep_last)
 
 
@@ -88,15 +87,18 @@ def both(call: Call, start: Start, *, method: Method | None, history: int, progr
 @jax.jit  # So that `where_needed` traces it once.
 def _finish(needed: Array, estimate: Estimate, given: tuple[Problem, Limits]) -> Estimate:
     problem, limits = given
+    if problem.backup.searches(problem.prepared):
+        return column_generation.finish(problem, limits, estimate, needed)
     return problem.finish(limits, estimate, needed)
 
 
 def _problem(call: Call) -> tuple[Problem, Limits, Array]:
     """The problem and the limits in the model's dtype, and whether all input is valid."""
-    prepared = prepare(call.model, call.checked, call.plan)
+    prepared, backup = call.backup.prepare(call.model, call.checked, call.plan)
     discount, valid = call.discount.cast(prepared.R.dtype)
-    backup, allowed = call.backup.bind(prepared)
-    valid &= allowed if call.checked else allowed & prepared.valid()
+    backup, allowed = backup.bind(prepared)
+    # A search checks the model as it makes its first backup.
+    valid &= allowed if call.checked or backup.searches(prepared) else allowed & prepared.valid()
     tol, *counts = lax.stop_gradient(call.limits)
     counts = jax.tree.map(lambda x: jnp.asarray(x, jnp.int32), counts)
     if tol is not None:  # Even an infinite tolerance asks for a finite bound.
@@ -117,14 +119,20 @@ def _back_up(
         values = jnp.where(prepared.terminal, 0, values.astype(problem.dtype))
         values = jnp.where(largest(values) < jnp.inf, values, 0)
     if policy is not None:
-        policy, allowed = normalised(policy, prepared)
-        valid &= allowed
-    # Policy iteration can start from actions. Otherwise the solve starts from the given policy's values.
-    if policy is not None and (method or is_float(policy)):
-        brief = Limits(None, jnp.int32(MAX_INDEX) if limits.sweeps is None else limits.sweeps)
-        how = modified_policy_iteration.run if limits.sweeps is None else value_iteration.run
-        given, unlogged = problem.changed(backup=Expectation(policy)), Log.empty(0, prepared.R[:, 0], False)
-        values, policy = _run(how, given, brief, values, unlogged, valid)[0].values, None
+        given, allowed = _following(problem, policy)
+        policy, valid = shortlist.taken(given.prepared, given.backup.policy(prepared.R)), valid & allowed
+        # Policy iteration can start from actions. Otherwise the solve starts from the given policy's values.
+        if method or is_float(policy):
+            brief = Limits(None, jnp.int32(MAX_INDEX) if limits.sweeps is None else limits.sweeps)
+            how = modified_policy_iteration.run if limits.sweeps is None else value_iteration.run
+            unlogged = Log.empty(0, prepared.R[:, 0], False)
+            values, policy = _run(how, given, brief, values, unlogged, valid)[0].values, None
+    if problem.backup.searches(prepared):
+        best = shortlist.greedy(
+            problem.whole, value_iteration.start(problem, values), problem.discount.gamma, prepared.plan
+        )
+        problem, valid = problem.changed(prepared=best), valid & best.valid()
+        method = method and partial(local_search.run, sweeps=method is modified_policy_iteration.run)
     if method is None:
         return _unproved(problem, values, policy, log), valid, valid
     estimate, good = _run(method, problem, limits, values, log, valid)
@@ -132,19 +140,29 @@ def _back_up(
     return estimate, valid & ~good & (problem.episodic | ~estimate.cut_short), valid
 
 
+def _following(problem: Problem, policy: Array) -> tuple[Problem, Array]:
+    """The problem of evaluating a policy, and whether that is valid."""
+    if problem.prepared.shortlist:
+        problem, policy = problem.listing(policy[:, None]), jnp.zeros_like(policy)
+    backup, valid = Expectation(policy).bind(problem.prepared)
+    return problem.changed(backup=backup), valid
+
+
 def _unproved(problem: Problem, values: Array | None, policy: Array | None, log: Log) -> Estimate:
     """Where policy iteration starts if it runs alone: from the given policy, or else the greedy one."""
-    R, no = problem.prepared.R, jnp.array(False)
-    v = jnp.zeros_like(R[:, 0]) if values is None else problem.centred(values)
-    policy = problem.backup.policy(R if values is None else problem.action_values(v)) if policy is None else policy
-    return Estimate(v, jnp.zeros((), R.dtype), R, policy, jnp.array(jnp.inf, R.dtype), log, no, no)
+    R, v, no = problem.prepared.R, value_iteration.start(problem, values), jnp.array(False)
+    if policy is None:
+        policy = problem.backup.policy(R if values is None else problem.action_values(v))
+        policy = shortlist.taken(problem.prepared, policy) if problem.backup.adapts else policy
+    return Estimate(v, jnp.zeros_like(v), jnp.zeros((), R.dtype), R, policy, jnp.array(jnp.inf, R.dtype), log, no, no)
 
 
 def _run(
     method: Method, problem: Problem, limits: Limits, init: Array | None, log: Log, active: Array
 ) -> tuple[Estimate, Array]:
     """Runs a method in the way that suits the batch, if there is one."""
-    shapes, table_bytes = shapes_of(problem.prepared), 3 * problem.prepared.R.nbytes
+    shapes, R = shapes_of(problem.prepared), problem.prepared.R
+    table_bytes = 3 * R.nbytes * (plan.action_blocks(len(R))[0] if problem.backup.searches(problem.prepared) else 1)
 
     def member_bytes(batched: Any) -> int:
         if shapes.shares_matrix(batched[0].prepared):
