@@ -6,13 +6,14 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks import compare, extras, machine
+from benchmarks import compare, extras, households, machine
 from benchmarks.measure import isolated
 from benchmarks.workloads import WORKLOADS
 
 
 def main() -> int:
-    choices = f"Workloads: {', '.join(WORKLOADS)}. Extras: {', '.join(extras.EXTRAS)}."
+    workloads = [*WORKLOADS, *households.HOUSEHOLDS]
+    choices = f"Workloads: {', '.join(workloads)}. Extras: {', '.join(extras.EXTRAS)}."
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__, epilog=choices)
     parser.add_argument("names", nargs="*", help="the workloads, or the extras, to run (default: all)")
     parser.add_argument(
@@ -24,7 +25,7 @@ def main() -> int:
     parser.add_argument("--limit", type=float, default=20.0, help="the most seconds for one call of a peer")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     args = parser.parse_args()
-    known = extras.EXTRAS if args.extras else WORKLOADS
+    known = extras.EXTRAS if args.extras else workloads
     if unknown := [name for name in args.names if name not in known]:
         parser.error(f"unknown: {', '.join(unknown)}. Choose from {', '.join(known)}.")
     if not (args.scale > 0 and args.limit > 0):
@@ -38,8 +39,13 @@ def main() -> int:
         results = extras.run(names, args.seed, args.scale)
         tables, failed = extras.report(results), any("failure" in row for row in results.values())
     else:
-        results = compare.run(names, args.seed, args.scale, not args.no_peers, args.limit)
-        tables, failed = compare.report(results, host), compare.failed(results)
+        stored = [name for name in names if name in WORKLOADS]
+        results = compare.run(stored, args.seed, args.scale, not args.no_peers, args.limit)
+        by_hand = {name: households.measure(name, args.scale) for name in names if name not in stored}
+        reports = [results and compare.report(results, host), by_hand and households.report(by_hand)]
+        tables = "\n\n".join(filter(None, reports))
+        failed = compare.failed(results) or any("failure" in row for row in by_hand.values())
+        results |= by_hand
     rates = f"Reads {host['bandwidth'] / 1e9:.1f} GB/s; {host['matrix_rate'] / 1e9:.1f} float64 GFLOP/s."
     print(f"{host['description']}\n{rates} Scale {args.scale:g}, seed {args.seed}.\n\n{tables}")
     if args.json:

@@ -1,7 +1,9 @@
-"""The rival that matters: modified policy iteration as a researcher would write it, for one stored model.
+"""The rival that matters: modified policy iteration as a researcher would write it, for one model.
 
 It has no checks, no rounding term and no derivatives.
 """
+
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -26,3 +28,58 @@ def solve(next_state: Array | None, prob: Array, R: Array, gamma: float, tol: fl
 
     zeros = jnp.zeros(len(R), R.dtype)
     return lax.while_loop(lambda state: state[2] > tol, one_round, (zeros, zeros, jnp.array(jnp.inf, R.dtype)))[1]
+
+
+def argmax_in_blocks(q: Callable[[Array | int, int], Array], n: int) -> Array:
+    """What an expert on XLA would write in place of `argmax`: a CPU vectorises it over rows of 8, but not longer."""
+
+    def block(i: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        first = jnp.minimum(8 * i, n - 8)
+        table = q(first, 8).reshape(-1, 8)
+        columns = first + lax.broadcasted_iota(int, table.shape, 1)
+        return better(best, lax.reduce((table, columns), (-jnp.inf, 0), better, (1,)))
+
+    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        return jnp.where(b[0] > a[0], b[0], a[0]), jnp.where(b[0] > a[0], b[1], a[1])
+
+    like = q(0, 1).ravel()
+    return lax.fori_loop(0, -(-n // 8), block, (jnp.full_like(like, -jnp.inf), jnp.zeros(like.shape, int)))[1]
+
+
+def solve_household(
+    wealth: Array, cash: Array, Q: Array, utility: Callable, gamma: float, tol: float, sweeps: int, blocks: bool
+) -> tuple[Array, Array]:
+    """The values and the savings `[wealth, income]` of a household that has this `cash`, and saves on the grid."""
+
+    def one_round(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        v = state[0] - state[0].mean()
+        future = gamma * Q @ v.T
+
+        def q(first: Array | int, n: int) -> Array:
+            c = cash[..., None] - lax.dynamic_slice_in_dim(wealth, first, n)[None, None]
+            return jnp.where(c > 0, utility(c), -jnp.inf) + lax.dynamic_slice_in_dim(future, first, n, 1)[None]
+
+        policy = argmax_in_blocks(q, len(wealth)).reshape(cash.shape) if blocks else q(0, len(wealth)).argmax(2)
+        reward, after = utility(cash - wealth[policy]), policy * len(Q) + jnp.arange(len(Q))[None]
+
+        def sweep(_: int, v: Array) -> Array:
+            return reward + (v @ (gamma * Q.T)).ravel().at[after].get(mode="clip", wrap_negative_indices=False)
+
+        backed_up = sweep(0, v)
+        low, high = (gamma / (1 - gamma) * extreme(backed_up - v) for extreme in (jnp.min, jnp.max))
+        return lax.fori_loop(0, sweeps, sweep, backed_up), backed_up + (low + high) / 2, policy, (high - low) / 2
+
+    zeros = jnp.zeros_like(cash)
+    return lax.while_loop(lambda state: state[3] > tol, one_round, (zeros, zeros, zeros.astype(int), jnp.inf))[1:3]
+
+
+def household_distribution(policy: Array, Q: Array, tol: float) -> Array:
+    """Forward iteration by scatter, until one step moves less mass than `tol`."""
+    after = (policy * len(Q) + jnp.arange(len(Q))[None]).ravel()
+
+    def forward(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        saved = jnp.zeros_like(state[0]).at[after].add(state[0], mode="clip", wrap_negative_indices=False)
+        shares = (saved.reshape(policy.shape) @ Q).ravel()
+        return shares, jnp.abs(shares - state[0]).sum()
+
+    return lax.while_loop(lambda state: state[1] > tol, forward, (jnp.ones(after.size) / after.size, jnp.inf))[0]

@@ -1,7 +1,4 @@
-"""The interest rate at which households' savings meet firms' demand for capital, as in Aiyagari (1994).
-
-The bisection, with a solve and a stationary distribution at each of its steps, is one compiled program.
-"""
+"""How much to save out of a risky income: the model of QuantEcon's lectures on optimal savings in JAX."""
 
 import argparse
 
@@ -11,56 +8,39 @@ import numpy as np
 
 import jaxdp
 
-PATIENCE, CAPITAL_SHARE, DEPRECIATION = 0.96, 0.33, 0.05
-ASSETS, INCOME = np.linspace(0, 20, 200), np.array([0.1, 1.0])
-LABOUR = INCOME.mean()  # The default income chain spends half of its time at each level.
+PATIENCE, GROSS_RETURN = 0.98, 1.01
 
 
-def firms(interest):
-    """The capital that Cobb-Douglas firms demand, and the wage that they pay."""
-    per_worker = (CAPITAL_SHARE / (interest + DEPRECIATION)) ** (1 / (1 - CAPITAL_SHARE))
-    return LABOUR * per_worker, (1 - CAPITAL_SHARE) * per_worker**CAPITAL_SHARE
-
-
-@jax.jit
-def equilibrium():
-    def bisect(carry, _):
-        low, high, value = carry
-        interest = (low + high) / 2
-        demand, wage = firms(interest)
-        household = jaxdp.problems.savings(interest, wage, assets=ASSETS, income=INCOME)
-        solution = jaxdp.solve(household, PATIENCE, init=value)
-        wealth = jaxdp.stationary_distribution(household, solution.policy).reshape(len(ASSETS), -1).sum(1)
-        supply = (wealth * ASSETS).sum()
-        low, high = jnp.where(supply < demand, interest, low), jnp.where(supply < demand, high, interest)
-        return (low, high, solution.value), (interest, supply, demand, wealth)
-
-    # At a rate of 1 / PATIENCE - 1, households would save without limit.
-    first = 0.0, 1 / PATIENCE - 1, jnp.zeros(ASSETS.size * INCOME.size)
-    return jax.lax.scan(bisect, first, length=12)[1]
+def step(gross_return, state, action):
+    c = gross_return * state["wealth"] + state["income"] - action["saving"]
+    return {"wealth": action["saving"]}, jnp.where(c > 0, -1 / c, -jnp.inf)
 
 
 def main(plot=None):
     print(f"Device: {jax.devices()[0]}")
-    rates, supplies, demands, wealths = jax.device_get(equilibrium())
-    print("\ninterest   supply   demand")
-    for row in zip(rates, supplies, demands, strict=True):
-        print("{:8.3%} {:8.3f} {:8.3f}".format(*row))
-    print("Assets lie on a grid, so supply rises in small jumps, and may step over demand.")
+    wealth, log_income = np.linspace(0.01, 5, 150), jaxdp.tauchen(100, rho=0.9, sigma=0.1)
+    states = jaxdp.Space(wealth=wealth, income=jaxdp.Markov(jnp.exp(log_income.values), log_income.transition))
+    mdp = jaxdp.GridMDP(step, GROSS_RETURN, states=states, actions=jaxdp.Space(saving=wealth))
 
-    wealth = wealths[-1]
-    quantiles = ASSETS[np.searchsorted(wealth.cumsum(), [0.1, 0.5, 0.9])]
-    print(f"\nWealth at the 10th, 50th and 90th percentiles: {quantiles.round(1)}")
-    print(f"Share of households at the borrowing limit: {wealth[0]:.1%}")
+    solution = jaxdp.solve(mdp, PATIENCE)
+    print(mdp, solution, sep="\n")
+    saving = np.asarray(mdp.actions.state(solution.policy)["saving"]).reshape(states.shape)
+    print("\nwealth   saved at the lowest, middle and highest income")
+    for i in (0, 30, 75, 149):
+        print(f"{wealth[i]:6.2f}   {saving[i, [0, 50, -1]].round(2)}")
+
+    shares = np.asarray(jaxdp.stationary_distribution(mdp, solution.policy)).reshape(states.shape).sum(1)
+    print(f"\nIn the long run mean wealth is {shares @ wealth:.3f}, and {shares[0]:.1%} hold the least.")
 
     if plot:
-        ax = jaxdp.plot.line(wealth.cumsum(), ASSETS, xlabel="assets", ylabel="share of households with no more")
-        ax.set_title(f"Stationary wealth at an interest rate of {rates[-1]:.2%}")
+        ax = jaxdp.plot.line(solution, states, actions=mdp.actions, linewidth=0.8)
+        ax.plot(wealth, wealth, "k--", linewidth=1)
+        ax.set_title("Optimal saving. Above the dashed line, wealth grows")
         ax.figure.savefig(plot, bbox_inches="tight")
-    return {"interest": rates[-1], "supplies": supplies, "wealth": wealth}
+    return {"solution": solution, "shares": shares}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--plot", metavar="FILE", help="save the wealth distribution as a picture")
+    parser.add_argument("--plot", metavar="FILE", help="save the policy as a picture")
     main(**vars(parser.parse_args()))

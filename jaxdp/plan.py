@@ -249,8 +249,8 @@ def climbs(structure: Structure) -> bool:
     """Whether a local search costs less than half of a full backup."""
     assert structure.action_shape
     tried = 2 * len(climbing_strides(structure.action_shape)) + 2
-    # A pair that is tried alone must be located and looked up, which is measured to cost 16 bare rewards.
-    return 2 * tried * (16 if structure.cheap_pairs else 1) < math.prod(structure.action_shape)
+    # A pair that is tried alone must have its next state looked up, which is measured to cost about 4 bare rewards.
+    return 2 * tried * (4 if structure.cheap_pairs else 1) < math.prod(structure.action_shape)
 
 
 def shortlist_schedule(plan: Plan) -> Schedule:

@@ -71,7 +71,10 @@ def tables(model, size, x=0.0):
     step, params, states, actions, events = model(size, x)
     listed = points(actions)
     every_action = {name: np.array([action[name] for action in listed]) for name in actions}
-    P, R = np.zeros((len(points(states)), len(listed), len(points(states)))), np.zeros((len(points(states)), len(listed)))
+    P, R = (
+        np.zeros((len(points(states)), len(listed), len(points(states)))),
+        np.zeros((len(points(states)), len(listed))),
+    )
     for s, state in enumerate(points(states)):
         for event in points(events) if events else [None]:
             with np.errstate(all="ignore"):

@@ -37,6 +37,11 @@ def _step(params, s, a, e):
     return next_state[s, a, e], prob[s, a, e], 0.0
 
 
+def _grid_step(params, state, action, event):
+    next_state, prob, reward = _step(params, state["s"], action["a"], event["e"])
+    return {"s": next_state}, prob, reward
+
+
 def _expect(params, v):
     next_state, prob = params
     return (prob * v[next_state]).sum(-1)
@@ -55,6 +60,9 @@ def build(kind, arrays, **keywords):
     if kind == "event":
         sizes = {"n_states": n, "n_actions": n_actions, "n_events": n_events}
         return jaxdp.EventMDP(_step, (next_state, prob), R=R, **sizes, **keywords)
+    if kind == "grid":
+        spaces = {"states": jaxdp.Space(s=n), "actions": jaxdp.Space(a=n_actions), "events": jaxdp.Space(e=n_events)}
+        return jaxdp.GridMDP(_grid_step, (next_state, prob), R=R, **spaces, **keywords)
     return jaxdp.OperatorMDP(_expect, (next_state, prob), R, **keywords)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxdp
+from tests import grids, reference
 from tests.models import build
 from tests.test_large import chain, lu_solution
 
@@ -44,6 +45,14 @@ def check_model(mdp):
     whole = re.findall(r"\[1000,2,(?:3|1000)\]|\[2000,1000\]|\[6000[,\]]", program.as_text())
     assert not whole, set(whole)
     assert program.memory_analysis().argument_size_in_bytes < 0.6 * sum(x.nbytes for x in jax.tree.leaves((mdp, mdp.R)))
+
+
+def check_grid():
+    mdp = jaxdp.shard(grids.build(grids.saver(120)))
+    solution = jaxdp.solve(mdp, 0.9)
+    assert not solution.advantage.sharding.is_fully_replicated
+    assert max(x.size for x in jax.tree.leaves(mdp)) == mdp.n_states
+    agree(solution.value, reference.optimum(*grids.tables(grids.saver, 120), 0.9))
 
 
 def check_batch(mesh):
@@ -84,6 +93,8 @@ def main(what):
     elif what == "event":
         sizes = {"n_states": 1000, "n_actions": 2, "n_events": 3}
         check_model(jaxdp.shard(jaxdp.EventMDP(step, ARRAYS.prob[0], R=ARRAYS.R, **sizes)))
+    elif what == "grid":
+        check_grid()
     elif what == "example":
         from examples import sharded
 

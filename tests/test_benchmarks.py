@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from benchmarks import compare
 from benchmarks.gpu import steps
@@ -56,3 +57,8 @@ def test_a_peer_that_disagrees_is_not_timed_and_fails_the_run(tmp_path: Path) ->
     (trial,) = compare.try_peer("numpy", [{"method": "LU"}], task_file, limit=600)
     assert "time" not in trial
     assert compare.failed({"workload": {"peers": {"numpy": [trial]}}})
+
+
+@pytest.mark.full
+def test_the_households_agree_with_their_loops() -> None:
+    assert "aiyagari, stationary distribution |" in run("benchmarks", "savings", "aiyagari", "--scale", "0.1")

@@ -36,7 +36,7 @@ def finish(*processes):
     "what",
     [
         "dense,sparse,example,explicit,batch,explicit context",
-        pytest.param("event,operator,unsharded,explicit batch", marks=pytest.mark.full),
+        pytest.param("event,operator,grid,unsharded,explicit batch", marks=pytest.mark.full),
     ],
 )
 def test_four_devices(what):

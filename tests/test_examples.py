@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.special import logsumexp
+from scipy.special import logsumexp, ndtr
 
 from jaxdp import problems
 
@@ -222,24 +222,38 @@ def test_posterior_sampling_learns_to_swim(run):
     assert shares[:5].mean() < 0.9 and shares[-100:].mean() > 0.99
 
 
-def test_savings_clears_the_market(run):
+def test_savings_satisfies_its_bellman_equation(run):
     results, _ = run("savings", plot=True)
-    assets, income = np.linspace(0, 20, 200), np.array([0.1, 1.0])
-    chain = np.tile([[0.9, 0.1], [0.1, 0.9]], (200, 1))
+    wealth, log_income = np.linspace(0.01, 5, 150), np.linspace(-3, 3, 100) * 0.1 / (1 - 0.9**2) ** 0.5
+    borders = np.r_[-np.inf, (log_income[1:] + log_income[:-1]) / 2, np.inf]
+    Q = np.diff(ndtr((borders - 0.9 * log_income[:, None]) / 0.1))
+    c = np.add.outer(1.01 * wealth, np.exp(log_income))[..., None] - wealth
+    R, v, shares = np.where(c > 0, -1 / c, -np.inf), np.zeros((150, 100)), np.full((150, 100), 1 / 15000)
+    for _ in range(14):
+        policy = (R + 0.98 * Q @ v.T).argmax(2)
+        for _ in range(100):
+            v = np.take_along_axis(R, policy[..., None], 2)[..., 0] + 0.98 * (v @ Q.T)[policy, np.arange(100)]
+    for _ in range(400):
+        shares = np.bincount((100 * policy + np.arange(100)).ravel(), shares.ravel(), 15000).reshape(150, 100) @ Q
+    assert np.abs(results["solution"].value - v.ravel()).max() <= min(results["solution"].error_bound, 1e-3)
+    # In float32, a few near ties go the other way.
+    assert_allclose(results["shares"] @ wealth, shares.sum(1) @ wealth, rtol=1e-3)
 
-    def market(interest):
-        """The excess supply of capital, and the distribution of wealth."""
-        per_worker = (0.33 / (interest + 0.05)) ** (1 / 0.67)
-        c = np.add.outer((1 + interest) * assets, 0.67 * per_worker**0.33 * income).reshape(-1, 1) - assets
-        R, v = np.log(c, where=c > 0, out=np.full_like(c, -np.inf)), np.zeros(400)
-        for _ in range(20):
-            policy = (R + 0.96 * chain @ v.reshape(200, 2).T).argmax(1)
-            M = (np.eye(200)[policy][:, :, None] * chain[:, None]).reshape(400, 400)
-            v = np.linalg.solve(np.eye(400) - 0.96 * M, R[np.arange(400), policy])
-        wealth = np.linalg.solve(np.eye(400) - M.T + 1, np.ones(400)).reshape(200, 2).sum(1)
-        return wealth @ assets - 0.55 * per_worker, wealth
 
-    interest = float(results["interest"])
-    assert np.isfinite(results["supplies"]).all()
-    assert market(interest - 1e-4)[0] < 0 < market(interest + 1e-4)[0]
-    assert_allclose(results["wealth"], market(interest)[1], atol=1e-5)
+def test_aiyagari_finds_the_published_rate(run):
+    results, output = run("aiyagari")
+    # Aiyagari (1994), Table II, for sigma = 0.2, rho = 0.6 and mu = 3. The example's grids cost about a basis point.
+    assert results["interest"] == pytest.approx(0.038767, abs=2e-4)
+    # Only exact slopes make Newton's method this fast.
+    assert abs(results["excess"]) < 1e-8 and output.count("e-0") + output.count("e-1") <= 6
+
+
+def test_regret_is_what_the_agents_lose_in_the_environment(run):
+    pytest.importorskip("gymnax")
+    results, _ = run("regret", plot=True)
+    # DeepSea pays 1 for going right all the way, which costs 0.01 (Osband and others, 2020).
+    assert_allclose([results["optimum"], results["played"]], 0.99, rtol=1e-6)
+    for name in ("optimistic", "epsilon-greedy"):
+        values, returns = map(np.asarray, results[name])
+        assert abs((returns - values).mean()) <= 4 * (returns - values).std() / returns.size**0.5 + 1e-4
+    assert_allclose(results["optimistic"][0][:, -1], 0.99, rtol=1e-5)

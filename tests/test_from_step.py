@@ -59,7 +59,11 @@ def test_the_tables_are_those_of_a_plain_search(dtype):
             row = sum(p * np.eye(len(P))[-1 if done else numbers[key(after)]] for after, p, _, done in steps)
             assert_allclose(P[numbers[state], action], row)
 
-    for stranger in (FIRST._replace(fuel=2.25), FIRST._replace(walls=0 * FIRST.walls), FIRST._replace(place=np.array([0, 2]))):
+    for stranger in (
+        FIRST._replace(fuel=2.25),
+        FIRST._replace(walls=0 * FIRST.walls),
+        FIRST._replace(place=np.array([0, 2])),
+    ):
         assert jax.jit(states.index)(stranger) == -1
     with pytest.raises(ValueError, match=r"place=\[0 0\], fuel=2.25, .* is not among"):
         states.index(FIRST._replace(fuel=2.25))

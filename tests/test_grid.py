@@ -35,7 +35,7 @@ def weights(policy, R):
     return np.eye(R.shape[1])[policy]
 
 
-@models("few", "many")
+@models("many")
 def test_operators(x64, name):
     mdp, P, R = case(name)
     v, policy = np.random.default_rng(0).normal(size=len(R)), some_policy(R)
@@ -51,7 +51,7 @@ def test_operators(x64, name):
     assert mdp._checked is None
 
 
-@models("few", "saver")
+@models("few")
 def test_conversions_and_chains(x64, name):
     mdp, P, R = case(name)
     for converted in (jaxdp.to_dense(mdp), jaxdp.to_dense(jaxdp.to_sparse(mdp))):
@@ -64,13 +64,13 @@ def test_conversions_and_chains(x64, name):
         assert_allclose(chain.replace(R=2 * chain.R).R[:, 0], 2 * (mixed * np.where(mixed > 0, R, 0)).sum(1))
 
 
-@models("few", "many", "saver")
+@models("many")
 @dtype_by_default("float64")
 def test_solve(name, dtype):
     mdp, P, R = case(name)
     # In float32 the model's own rewards and weights are rounded.
     slack = 1e-11 if dtype == np.float64 else 2e-4
-    for gamma, tol in ((GAMMA, None), (0.999, None), (GAMMA, 1e-2), (0.0, None)):
+    for gamma, tol in ((GAMMA, None), (0.999, None), (0.0, None), *[(GAMMA, 1e-2)] * (name == "saver")):
         exact, solution = reference.optimum(P, R, gamma), jaxdp.solve(mdp, gamma, tol=tol)
         error = solution.error_bound + slack * max(1, np.abs(exact).max())
         assert solution.error_bound <= (tol or slack * 5 * np.abs(exact).max())
@@ -83,14 +83,18 @@ SOLVERS = {
     "value iteration": lambda mdp, R: jaxdp.value_iteration(mdp, 0.8, history=400),
     "policy iteration": lambda mdp, R: jaxdp.policy_iteration(mdp, 0.8, history=400),
     "from a policy": lambda mdp, R: jaxdp.policy_iteration(mdp, 0.8, init_policy=some_policy(R), history=400),
-    "counted sweeps": lambda mdp, R: jaxdp.policy_iteration(mdp, 0.8, sweeps=4, init_policy=some_policy(R), history=400),
-    "from a mixture": lambda mdp, R: jaxdp.policy_iteration(mdp, 0.8, init_policy=jaxdp.uniform_policy(mdp), history=400),
+    "counted sweeps": lambda mdp, R: jaxdp.policy_iteration(
+        mdp, 0.8, sweeps=4, init_policy=some_policy(R), history=400
+    ),
+    "from a mixture": lambda mdp, R: jaxdp.policy_iteration(
+        mdp, 0.8, init_policy=jaxdp.uniform_policy(mdp), history=400
+    ),
     "warm": lambda mdp, R: jaxdp.solve(mdp, 0.8, init=R.max(1), history=400),
 }
 
 
-@models("many")
-@pytest.mark.parametrize("solver", by_default(SOLVERS, "value iteration", "from a policy"))
+@models("saver")
+@pytest.mark.parametrize("solver", by_default(SOLVERS, "value iteration"))
 def test_every_method_and_its_history(x64, name, solver):
     mdp, P, R = case(name)
     exact, solution = reference.optimum(P, R, 0.8), SOLVERS[solver](mdp, R)
@@ -99,7 +103,7 @@ def test_every_method_and_its_history(x64, name, solver):
     assert (np.abs(values - exact).max(1) <= bounds + 1e-12).all() and bounds[-1] < 1e-9
 
 
-@models("many")
+@models("saver")
 def test_evaluation_and_visits(x64, name):
     mdp, P, R = case(name)
     policy, start = some_policy(R), np.eye(len(R))[3]
@@ -120,7 +124,7 @@ def test_evaluation_and_visits(x64, name):
     assert_allclose(jaxdp.occupancy(mdp, timed, GAMMA, start=3, horizon=3), expected, atol=1e-12)
 
 
-@models("saver")
+@models("tiny")
 def test_other_criteria(x64, name):
     mdp, P, R = case(name)
     values, log_policy = reference.soft(P, R, GAMMA, 0.1)
@@ -135,7 +139,7 @@ def test_other_criteria(x64, name):
 
 
 @models("saver")
-@pytest.mark.parametrize("traced", by_default([False, True], False))
+@pytest.mark.parametrize("traced", by_default([False, True]))
 def test_terminal_states_masks_and_other_rewards(x64, name, traced):
     """Each model comes to a terminal state, since they are those with the last level of a Markov axis."""
     mdp, P, R = case(name)
@@ -172,7 +176,7 @@ def value_and_visits(mdp, gamma):
     return jnp.stack([solution.value.mean(), solution.q[5, 0], shares @ jnp.cos(jnp.arange(mdp.n_states))])
 
 
-@models("many")
+@models("saver")
 @pytest.mark.parametrize("mode", by_default(["forward", "reverse"], "reverse"))
 def test_derivatives_in_parameters_grids_and_matrices(x64, name, mode):
     (model, size), (_, P, R) = MODELS[name], case(name)
@@ -188,7 +192,7 @@ def test_derivatives_in_parameters_grids_and_matrices(x64, name, mode):
     assert_allclose(slopes, (exact(1e-6) - exact(-1e-6)) / 2e-6, rtol=1e-6, atol=1e-7)
 
 
-@models("tiny")
+@models()
 def test_second_derivatives_of_a_soft_solve(x64, name):
     model, size = MODELS[name]
 
@@ -219,6 +223,8 @@ def test_a_batch_of_models_with_a_bad_member(x64, name):
 def test_replace_and_pickle(x64):
     mdp = grids.build(saver(7), start={"wealth": 0, "income": 0.7})
     _, params, states, actions, _ = saver(7, 0.05)
-    moved = pickle.loads(pickle.dumps(mdp)).replace(params=params, states=grids.space(states), actions=grids.space(actions))
+    moved = pickle.loads(pickle.dumps(mdp)).replace(
+        params=params, states=grids.space(states), actions=grids.space(actions)
+    )
     assert_allclose(moved.R, tables(saver, 7, 0.05)[1])
     assert moved.start.argmax() == 1

@@ -25,7 +25,9 @@ def test_states_are_numbered_in_row_major_order_as_given(dtype):
     for name in AXES:
         assert_allclose(state[name], columns[name], rtol=1e-6)
     assert_array_equal(space.index(columns), np.arange(36))
-    assert_array_equal(space.index({"z": [[0], [1]], "price": 0.1 + 0.2, "mood": 2, "lot": [-5, 10]}), [[6, 7], [24, 25]])
+    assert_array_equal(
+        space.index({"z": [[0], [1]], "price": 0.1 + 0.2, "mood": 2, "lot": [-5, 10]}), [[6, 7], [24, 25]]
+    )
 
 
 @pytest.mark.parametrize("wrong", [{"z": 2}, {"z": -1}, {"z": 0.5}, {"price": 0.31}, {"mood": np.nan}, {"lot": 0}])
@@ -45,11 +47,16 @@ def test_an_index_out_of_range_names_no_state():
 
 def stock(change=lambda *result: result, scale=1.0, **keywords):
     def step(scale, state, action, event):
-        after = {"stock": jnp.clip(state["stock"] + action["order"] - event["sold"], 0, 3), "cash": scale * state["cash"]}
+        after = {
+            "stock": jnp.clip(state["stock"] + action["order"] - event["sold"], 0, 3),
+            "cash": scale * state["cash"],
+        }
         return change(after, 0.5, 1.0 * event["sold"], state, action)[:3]
 
     states = Space(stock=4, cash=[0.0, 0.5, 1.0], season=Markov(2, [[0, 1], [1, 0]]))
-    return GridMDP(step, scale, **{"states": states, "actions": Space(order=[0, 2]), "events": Space(sold=2)} | keywords)
+    return GridMDP(
+        step, scale, **{"states": states, "actions": Space(order=[0, 2]), "events": Space(sold=2)} | keywords
+    )
 
 
 @pytest.mark.parametrize(
@@ -187,18 +194,30 @@ def test_to_frame():
     }
     soft = by_hand([[0.1, 0.6, 0.3, 0], [1.0, 0, 0, 0]])
     frame = jaxdp.to_frame(soft, ["007", (1, 2)], ["a", "1", "c", "d"])
-    assert frame.to_dict("list") == {"state": ["007", (1, 2)], "value": [0, 1], "action": ["1", "a"], "probability": [0.6, 1]}
+    assert frame.to_dict("list") == {
+        "state": ["007", (1, 2)],
+        "value": [0, 1],
+        "action": ["1", "a"],
+        "probability": [0.6, 1],
+    }
     timed = by_hand([[0, 1], [2, 3]], value=np.arange(6.0).reshape(3, 2), advantage=np.zeros((2, 2, 4)))
     assert jaxdp.to_frame(timed).to_numpy().tolist() == [[0, 0, 0, 0], [0, 1, 1, 1], [1, 0, 2, 2], [1, 1, 3, 3]]
     failed = by_hand([-1], value=np.array([np.nan]), status=np.int32(Status.INVALID))
-    for arguments, message in [((SOLVED, ACTIONS), "of 6 states"), ((SOLVED, STATES, STATES), "has 6"), ((failed,), "INVALID")]:
+    for arguments, message in [
+        ((SOLVED, ACTIONS), "of 6 states"),
+        ((SOLVED, STATES, STATES), "has 6"),
+        ((failed,), "INVALID"),
+    ]:
         with pytest.raises(ValueError, match=message):
             jaxdp.to_frame(*arguments)
 
 
 def test_plots_take_a_space():
     ax = jaxdp.plot.line(SOLVED, STATES)
-    assert [(x.get_label(), list(x.get_ydata())) for x in ax.lines] == [("price = 0.5", [1, 3, 5]), ("price = 2", [0, 2, 4])]
+    assert [(x.get_label(), list(x.get_ydata())) for x in ax.lines] == [
+        ("price = 0.5", [1, 3, 5]),
+        ("price = 2", [0, 2, 4]),
+    ]
     assert (ax.get_xlabel(), ax.get_ylabel()) == ("stock", "value")
     ax = jaxdp.plot.line(SOLVED, STATES, actions=ACTIONS, choice="price", along="price", at={"stock": 2})
     assert [x.get_xydata().tolist() for x in ax.lines] == [[[0.5, 2.5], [2, 1.5]]]

@@ -23,7 +23,7 @@ from jaxdp.models.pointwise import pointwise, reads
 from jaxdp.models.space import Markov, Space
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.models.tabular import WRITTEN_OUT, Tabular, Term, at_successors, block_width, sum_outcomes
-from jaxdp.numerics.arrays import eagerly_if_concrete, pick
+from jaxdp.numerics.arrays import eagerly_if_concrete, pick, take
 from jaxdp.numerics.autodiff import finite, overwrite
 from jaxdp.plan import Structure
 
@@ -151,10 +151,18 @@ class Moves(Tabular):
         values, prob, reward = self._results(digits, action, event)
         positions, shares, found = list(digits), [], jnp.array(True)
         for k, (name, axis) in self._moved().items():
-            place = axes.locate(axis, values[name])
+            looked_up = action.size > self.actions.size and self._follows_from_action(name)
+            place = self._place_of_each(name, action) if looked_up else axes.locate(axis, values[name])
             positions[k], found = place.point, found & place.found
             shares += [] if place.share is None else [finite(place.share.astype(self.dtype))]
         return Outcomes(self._index(digits), Landing(self._index(positions), shares, found), prob, reward)  # type: ignore[arg-type]
+
+    def _place_of_each(self, name: str, action: Array) -> axes.Place:
+        """For an axis that follows from the action: several times as fast as locating it again for each state."""
+        every = jnp.arange(self.actions.size, dtype=jnp.int32)
+        values = self._results(self.states._digits(every[:1]), every, every[:1])[0][name]
+        places = axes.locate(self.states._axes[name], values)
+        return jax.tree.map(lambda x: take(jnp.broadcast_to(x, every.shape), action), places)
 
     def _index(self, digits: list[Array]) -> Array:
         return sum(digit * math.prod(self.states.shape[k + 1 :]) for k, digit in enumerate(digits))  # type: ignore[return-value]
@@ -199,7 +207,9 @@ class Moves(Tabular):
             total = jax.tree.map(lambda *x: functools.reduce(jnp.add, x), *terms)
             return tuple(jnp.broadcast_arrays(*total)) if isinstance(total, tuple) else total
 
-        return sum_outcomes(over_corners, self._columns, self.n_states * self._n_listed, self._n_events, written_out=False)
+        return sum_outcomes(
+            over_corners, self._columns, self.n_states * self._n_listed, self._n_events, written_out=False
+        )
 
     def _mean(self, v: Array, bad_mass: float) -> Array:
         """The sum of prob * v[next_state] over each row's mass, or over `bad_mass` if the row is bad."""
@@ -225,15 +235,22 @@ class Moves(Tabular):
     def _reward_by_outcome(self) -> bool:
         return self._reward is None and self.events is not None and any(self._reads()[-1][2].values())
 
-    def _reads(self) -> list[list[dict[str, bool]]]:
-        """Whether each leaf of the result of `step` reads each axis of the state, the action and the event."""
+    def _reads(self) -> Any:
+        """For each part of the result of `step`, whether it reads each axis of the state, the action and the event."""
         return reads(self._function, arguments_of(self.states, self.actions, self.events))
+
+    def _follows_from_action(self, name: str) -> bool:
+        state, action, *event = self._reads()[0][name]
+        return any(action.values()) and not any(jax.tree.leaves((state, event)))
 
     @property
     def _shared(self) -> bool:
         """Whether the outcomes of a pair depend on its state through Markov axes alone, and its reward on no event."""
         moved = [name for name, _ in self._moved().values()]
-        return not self._reward_by_outcome and not any(read[0][name] for read in self._reads()[:-1] for name in moved)
+        after, *prob, _ = self._reads()
+        return not self._reward_by_outcome and not any(
+            read[0][name] for read in (*after.values(), *prob) for name in moved
+        )
 
     def _checked_prob(self, o: Outcomes) -> Array:
         valid = jnp.stack([x._valid() for x in (self.states, self.actions, self.events) if x is not None]).all()

@@ -21,18 +21,19 @@ def pointwise(function: Function, captured: tuple, params: Any, arguments: Any) 
 
 
 def reads(function: Function, arguments: Any) -> Any:
-    """For each leaf of the result, a pytree like `arguments` that says which of them it reads."""
+    """The result, with a pytree like `arguments` in place of each leaf, which says which of them that reads."""
     structure: Any = jax.tree.structure(arguments)
     program = function.program
     places = range(len(program.inputs) - structure.num_leaves, len(program.inputs))
-    return [structure.unflatten(place in part.read() for place in places) for part in program.by_output]
+    flags = (structure.unflatten(place in part.read for place in places) for part in program.by_output)
+    return jax.tree.unflatten(jax.tree.structure(function.result), flags)
 
 
 @functools.partial(jax.jit, static_argnums=0)  # So that a solve traces it once for each shape.
 def _results(program: Program, data: list[Array], arrays: list[Array]) -> list[Array]:
     results = []
     for part in program.by_output:
-        read = [x if place in part.read() else None for place, x in enumerate(arrays, len(data))]
+        read = [x if place in part.read else None for place, x in enumerate(arrays, len(data))]
         apply = functools.partial(_apply, part)
         result = guarded(apply, functools.partial(_harmless, apply), (data, read))
         results.append(result.reshape(result.shape or (1,) * arrays[0].ndim))

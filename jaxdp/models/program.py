@@ -129,6 +129,7 @@ class Program:
             values += (apply or bind)(step, read(step.operands))
         return read(self.outputs)
 
+    @functools.cached_property
     def read(self) -> set[int]:
         """The inputs and the results of steps that anything reads."""
         return {x for x in (*self.outputs, *(x for step in self.steps for x in step.operands)) if isinstance(x, int)}
