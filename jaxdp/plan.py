@@ -58,6 +58,8 @@ class Plan:
     """Whether the residual bound may be too loose, so that the sharp bound is worth compiling."""
     every_action: bool = False
     """Whether the solve needs tables of all the actions, even where `shortlists` would spare them."""
+    tables_last: bool = False
+    """Whether a solve on shortlists that falls short goes on with such tables."""
 
 
 ONE_BACKUP = Plan(tabulate=False, linear="krylov", sweep_budget=0, trial_sweeps=0, long_horizon=False, sharp=False)
@@ -228,6 +230,15 @@ def shortlists(n_states: int, structure: Structure) -> bool:
     if structure.action_shape is None or (n_actions := math.prod(structure.action_shape)) == 1:
         return False
     return (n_actions > FEW_ACTIONS and n_states * n_actions > FEW_PAIRS) or not holds_tables(n_states, n_actions)
+
+
+def for_shortlists(general: Plan, n_states: int, n_actions: int, horizon: float, dtype: Any) -> Plan:
+    """The plan for the longest horizon that the discount may have.
+
+    Where actions that are not listed tie with the best, a shortlist has only the residual bound.
+    """
+    may_be_loose = horizon * RESIDUAL_NOISE * float(np.finfo(dtype).eps) / 2 > ACCEPTABLE_ERROR
+    return dataclasses.replace(general, tables_last=may_be_loose and holds_tables(n_states, n_actions))
 
 
 def action_blocks(n_states: int) -> tuple[int, int]:

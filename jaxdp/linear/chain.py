@@ -118,7 +118,8 @@ class Chain:
 def working_bytes(prepared: Prepared, copied: bool = True) -> int:
     """The memory that one member of a batch needs to solve a chain, of which it may need its own copy."""
     (S, A), model = prepared.R.shape, prepared.model
-    A = FEW_ACTIONS if prepared.shortlist else A
+    if prepared.shortlist:
+        A = prepared.shortlist.whole.n_actions if prepared.plan.tables_last else FEW_ACTIONS
     entries = 12 * S + 4 * S * A  # The vectors of a Krylov step, and the tables of a backup.
     if copied:
         width = S if prepared.plan.linear == "dense" else model._band.width if model._band else 0

@@ -31,16 +31,19 @@ def finish(problem: Problem, limits: Limits, start: Estimate, active: Array) -> 
     """`Problem.finish`, for an estimate whose policy is of all the actions."""
     first = _Round(start, start.policy, jnp.int32(0), ~active | problem.episodic)
     estimate = loop.iterate(lambda last: _step(problem, limits, last), first, until=lambda last: last.done).estimate
-    if not (problem.may_be_episodic and plan.holds_tables(problem.whole.n_states, problem.whole.n_actions)):
+    if not problem.prepared.plan.tables_last:
         return estimate
+    # The sharp bound needs every pair, and so do the graph searches at a discount of 1.
+    size = largest(problem.answer(estimate.values, estimate.gain))
+    loose = ~(estimate.bound <= (plan.TOL_SHARE * plan.ACCEPTABLE_ERROR * size if limits.tol is None else limits.tol))
+    needed = active & (problem.episodic | (loose & ~estimate.cut_short))
 
     def on_tables(estimate: Estimate) -> Estimate:
-        """At a discount of 1, the graph searches need every pair."""
         whole = problem.listing(jnp.arange(problem.whole.n_actions, dtype=jnp.int32)[None])
-        solved = whole.finish(limits, estimate._replace(advantage=whole.prepared.R), active & problem.episodic)
+        solved = whole.finish(limits, estimate._replace(advantage=whole.prepared.R), needed)
         return solved._replace(advantage=estimate.advantage)
 
-    return loop.when(active & problem.episodic, on_tables, estimate)
+    return loop.when(needed, on_tables, estimate)
 
 
 def _step(problem: Problem, limits: Limits, last: _Round) -> _Round:

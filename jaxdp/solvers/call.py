@@ -1,6 +1,7 @@
 """A user's call: checks its arguments, runs the stages, and raises if a plain call failed."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from jaxdp.models.prepared import plan_for
 from jaxdp.models.shortlist import shortlists
 from jaxdp.numerics.arrays import is_float, is_traced
 from jaxdp.numerics.memory import MAX_INDEX, require_memory
+from jaxdp.plan import Plan, for_shortlists
 from jaxdp.solvers import stages
 from jaxdp.solvers.failure import raise_if_failed
 from jaxdp.solvers.solution import Solution, without_padding
@@ -56,9 +58,8 @@ def run(
     plain = not is_traced(mdp, backup, discount, limits, start, _constant())
     # The programs of a plain call serve every discount. Under a transform, a concrete one is part of the program.
     plan = plan_for(mdp, None if plain else discount, has_tol=limits.tol is not None, direct=method is None)
-    mixed_start = start.policy is not None and is_float(start.policy)
-    if shortlists(mdp) and (mixed_start or (criterion.may_be_episodic and not is_traced(discount))):
-        plan = dataclasses.replace(plan, every_action=True)
+    if shortlists(mdp) and backup.adapts:
+        plan = _for_shortlists(plan, criterion, mdp, discount, start)
     # A failure that will be raised keeps its last iterate.
     call = stages.Call(criterion, mdp, mdp._checked, plan, backup, discount, limits, options.allow_unconverged or plain)
     static: Any = {"method": method, "history": history, "progress": bool(options.progress)}
@@ -73,6 +74,15 @@ def run(
     if history and not plain and jax.config.jax_debug_nans:  # type: ignore[attr-defined]
         return without_padding(solution)
     return solution
+
+
+def _for_shortlists(plan: Plan, criterion: type[Problem], mdp: Model, discount: Discount, start: stages.Start) -> Plan:
+    episodic = criterion.may_be_episodic and not is_traced(discount)
+    if episodic or (start.policy is not None and is_float(start.policy)):
+        return dataclasses.replace(plan, every_action=True)
+    # Average reward has a discount of 1 too, but a horizon of 1.
+    horizon = math.inf if criterion.may_be_episodic else 1 / (discount.known_complement or 1)
+    return for_shortlists(plan, mdp.n_states, mdp.n_actions, horizon, mdp.dtype)
 
 
 def _checked(mdp: Model, options: Options) -> tuple[Limits, stages.Start, int]:
