@@ -47,7 +47,7 @@ HOUSEHOLDS = {"savings": _savings, "aiyagari": _aiyagari}
 
 
 def _in_turn(calls: dict[Any, Callable[[], Any]], repeats: int = 7) -> tuple[dict[Any, float], dict[Any, Any]]:
-    """The median time and the result of each call. They take turns, so that a change in the machine's speed hits all."""
+    """The median time and the result of each call. They take turns, since the machine's speed changes."""
     results = {name: jax.block_until_ready(call()) for name, call in calls.items()}
     rounds = [
         [timed(lambda call=call: jax.block_until_ready(call()))[0] for call in calls.values()] for _ in range(repeats)

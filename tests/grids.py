@@ -90,3 +90,16 @@ def tables(model, size, x=0.0):
                 row = (row[:, :, None] * weights[:, None, :]).reshape(len(listed), -1)
             P[s] += row
     return P, R
+
+
+def queue_step(params, state, action, event, xp=jnp):
+    """Of 70 events, a third move each way. With few actions, the chain has a band."""
+    up, down = 0.3 + 0.1 * state["load"], 0.1 + params["effort"] * action["servers"]
+    move = event["coin"] % 3 - 1
+    prob = xp.where(move == 1, up / 23, xp.where(move == 0, (1 - up - down) / 23, down / 24))
+    return {"length": xp.clip(state["length"] + move, 0, 199)}, prob, -0.01 * state["length"] - action["servers"] ** 2
+
+
+def queue(n_actions, x=0.0):
+    states = {"length": np.arange(200), "load": (np.array([0, 1]), Y)}
+    return queue_step, {"effort": 0.4 + x}, states, {"servers": np.linspace(0, 1, n_actions)}, {"coin": 70}

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdp
-from jaxdp import Status
+from jaxdp import Status, plan
 from tests import grids, reference
 from tests.grids import firm, saver, tables
 from tests.models import by_default, dtype_by_default
@@ -228,3 +228,29 @@ def test_replace_and_pickle(x64):
     )
     assert_allclose(moved.R, tables(saver, 7, 0.05)[1])
     assert moved.start.argmax() == 1
+
+
+def test_an_integer_axis_that_is_replaced_by_floats_is_traced_again():
+    mdp = jaxdp.GridMDP(lambda _, s, a: (s, s["x"]), None, states=jaxdp.Space(x=2), actions=jaxdp.Space(a=1))
+    assert_array_equal(mdp.replace(states=jaxdp.Space(x=[0.25, 0.5])).R[:, 0], [0.25, 0.5])
+
+
+@pytest.mark.parametrize("stored", by_default([True, False], True))
+def test_a_slow_chain_with_many_events(x64, stored, monkeypatch):
+    """Its transitions are stored and have a band, or else are computed for every product."""
+    if not stored:
+        monkeypatch.setattr(plan, "TABLE_ENTRIES", 0)
+        monkeypatch.setattr(plan, "CHAIN_ENTRIES", 0)
+    mdp, (P, R) = grids.build(grids.queue(4 + stored)), tables(grids.queue, 4 + stored)
+    assert (mdp._band is not None) == stored
+    solution, policy = jaxdp.solve(mdp, 0.9999), reference.best_policy(P, R, 0.9999)
+    assert_allclose(solution.value, reference.evaluate(P, R, policy, 0.9999), rtol=1e-10)
+    shares = reference.limit(reference.chain(P, policy))[0]
+    assert_allclose(jaxdp.stationary_distribution(mdp, solution.policy), shares, atol=1e-9)
+    if not stored:
+        uniform = np.asarray(jaxdp.uniform_policy(mdp))
+        chain = jaxdp.under_policy(mdp, uniform)
+        assert_allclose(jaxdp.to_dense(chain).P[:, 0], reference.chain(P, uniform), atol=1e-12)
+        assert_allclose(jaxdp.solve(chain, 0.9).value, reference.evaluate(P, R, uniform, 0.9))
+        states = jaxdp.simulate(jax.random.key(0), chain, np.zeros(400, int), horizon=50).states
+        assert (reference.chain(P, uniform)[states[:-1], states[1:]] > 0).all()

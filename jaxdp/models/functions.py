@@ -82,7 +82,7 @@ class _Signature(NamedTuple):
             return False
         n_params = self.structure.children()[0].num_leaves
         return all(
-            own == new or (place >= n_params and not is_float(own))
+            own == new or (place >= n_params and not is_float(own) and not is_float(new))
             for place, (own, new) in enumerate(zip(self.types, other.types, strict=True))
         )
 

@@ -54,7 +54,7 @@ class GridMDP(Factored):
         ...     return {"cake": left}, jnp.where(left >= 0, jnp.sqrt(action["eat"]), -jnp.inf)
         >>> mdp = jaxdp.GridMDP(step, None, states=jaxdp.Space(cake=6), actions=jaxdp.Space(eat=6))
         >>> jaxdp.solve(mdp, 0.6).policy
-        Array([0, 1, 1, 2, 3, 4], dtype=int32)
+        Array([0, 1, 1, 2, 2, 3], dtype=int32)
     """
 
     _moves: Moves

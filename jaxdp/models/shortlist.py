@@ -129,10 +129,9 @@ def greedy(whole: Model, v: Array, gamma: Array, plan: Plan = plans.ONE_BACKUP) 
     found = search(constant, score, n_tables=2)
     best = narrow(whole, found.actions[:, None], plan)
     ceiling = found.greatest[0 if best.reward_error is None else 1]
-    passed_over = jnp.maximum(ceiling[:, None] - action_values(lax.stop_gradient(best)), 0) / 2
-    return best._replace(
-        reward_error=passed_over if best.reward_error is None else jnp.maximum(passed_over, best.reward_error)
-    )
+    own = lax.stop_gradient(best)
+    passed_over = (ceiling[:, None] - (own.R + gamma * own.mean(v))) / 2
+    return best._replace(reward_error=jnp.maximum(passed_over, 0 if best.reward_error is None else best.reward_error))
 
 
 @partial(jax.checkpoint, prevent_cse=False)  # A derivative that does not need the table then keeps none.
