@@ -235,7 +235,7 @@ def test_an_integer_axis_that_is_replaced_by_floats_is_traced_again():
     assert_array_equal(mdp.replace(states=jaxdp.Space(x=[0.25, 0.5])).R[:, 0], [0.25, 0.5])
 
 
-@pytest.mark.parametrize("stored", by_default([True, False], True))
+@pytest.mark.parametrize("stored", by_default([True, False]))
 def test_a_slow_chain_with_many_events(x64, stored, monkeypatch):
     """Its transitions are stored and have a band, or else are computed for every product."""
     if not stored:

@@ -120,6 +120,42 @@ def test_bad_traced_input_is_invalid():
         assert np.isnan(backup(*good[:place], bad, *good[place + 1 :])).all()
 
 
+def test_an_unavailable_action_may_have_any_probabilities():
+    def no_orders(after, prob, reward, _, action):
+        return after, jnp.where(action["order"] > 0, jnp.nan, prob), jnp.where(action["order"] > 0, -jnp.inf, reward)
+
+    assert_array_equal(jaxdp.to_sparse(stock(no_orders)).R, [[0.5, -np.inf]] * 24)
+
+
+def test_the_rounding_of_a_wide_grid_is_not_that_of_its_largest_point():
+    states = Space(w=np.r_[0, np.geomspace(0.01, 1e6, 60)])
+    with pytest.raises(ValueError, match=r"next w -0\.001, which is beyond"):
+        GridMDP(lambda _, s, a: ({"w": s["w"] - 0.001}, 0.0), None, states=states, actions=Space(a=1))
+    assert jax.jit(Space(w=[0, 1, 1e6]).index)({"w": 1.2}) == -1
+
+
+def test_a_move_of_a_few_roundoffs_counts_if_it_is_a_share_of_the_gap():
+    grid = np.float32([1000, 1000.001])
+    mdp = GridMDP(lambda d, s, a: ({"w": grid[0] + d}, 0.0), 2e-4, states=Space(w=grid), actions=Space(a=1))
+    assert_allclose(jaxdp.to_dense(mdp).P[0, 0, 1], (grid[0] + np.float32(2e-4) - grid[0]) / (grid[1] - grid[0]))
+
+
+def test_slopes_that_are_not_used_spoil_no_gradient(x64):
+    """Eating nothing has an infinite slope, and with no cake the odds are 0 / 0."""
+
+    def step(p, state, action, event):
+        left, odds = state["cake"] - action["eat"], state["cake"] / (2 * state["cake"])
+        reward = jnp.where(left >= 0, jnp.sqrt(p * action["eat"]) * (1 + event["treat"]), -jnp.inf)
+        return {"cake": p * left}, odds, reward
+
+    def backed_up(p):
+        spaces = {"states": Space(cake=[0.0, 1, 2]), "actions": Space(eat=3), "events": Space(treat=2)}
+        return jaxdp.bellman_optimality(GridMDP(step, p, **spaces, terminal=[True, False, False]), [0, 1, 1.5], 0.9)
+
+    # The best is to eat 1: with a cake of 2, that leaves p, which is worth p.
+    assert_allclose(jax.jit(jax.jacrev(backed_up))(0.81), [0, 0.75 / 0.9, 0.75 / 0.9 + 0.9])
+
+
 def test_rounding_is_no_move(dtype):
     """Steps of 0.1 miss the points by rounding, and the last goes just past the end."""
     grid = np.arange(8) / 10

@@ -12,7 +12,7 @@ from jaxdp.numerics.autodiff import finite
 
 def checked_start(mdp: Model, start: Any) -> Array | None:
     """The user's distribution or state, else the model's distribution, else None."""
-    return mdp.start if start is None else inputs.distribution(start, mdp.n_states, mdp.dtype)
+    return mdp.start if start is None else inputs.distribution(mdp._numbered(start), mdp.n_states, mdp.dtype)
 
 
 def normalised_start(start: Array | None, terminal: Array, dtype: jnp.dtype) -> tuple[Array, Array]:

@@ -246,7 +246,8 @@ def _classes(chain: Chain, options: _Options, valid: Array) -> tuple[Array, _Opt
     if chain.plan.linear != "krylov":  # With a direct solve, the general way is as fast.
         return graph.recurrent_classes(chain, valid), options, False
     (tol, max_iter, init), dtype, tried = options, chain.dtype, valid & ~chain.ended.any()
-    acceptable = jnp.asarray(linear_accuracy(dtype) if tol is None else tol, dtype)
+    # Float32 cannot meet this default, so its answer goes on to be refined.
+    acceptable = jnp.asarray(linear_accuracy(jnp.float64) if tol is None else tol, dtype)
     # Getting home is likely to take about as many steps as there are states.
     aim = 0 * acceptable if tol is None else acceptable / len(chain.ended)
     found = regeneration.stationary(
@@ -259,11 +260,8 @@ def _classes(chain: Chain, options: _Options, valid: Array) -> tuple[Array, _Opt
     single = found.error < jnp.inf
     one = jnp.where(graph.Search(chain).reached_from(found.recurrent, single), 0, -1).astype(jnp.int32)
     classes = loop.when(valid & ~single, lambda _: graph.recurrent_classes(chain, valid & ~single), one)
-    return (
-        classes,
-        _Options(tol, max_iter - found.steps, jnp.where(tried, found.x, jnp.nan if init is None else init)),
-        found.error <= acceptable,
-    )
+    start = jnp.where(tried, found.x, jnp.nan if init is None else init)  # NaN is a cold start.
+    return classes, _Options(tol, max_iter - found.steps, start), found.error <= acceptable
 
 
 @compiled()

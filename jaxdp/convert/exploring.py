@@ -153,7 +153,7 @@ def _first_fault(
 ) -> tuple[int, str] | None:
     """A state and what is wrong there. The model's own checks could name it only by its index."""
     for name, field in zip(stepper.names, fields, strict=True):
-        if (bad := (field != field).reshape(len(field), -1).any(1)).any():
+        if (bad := (field != field).any(tuple(range(1, field.ndim)))).any():
             return int(bad.argmax()), f"the field {name} holds NaN"
     available = ~((reward == -np.inf) & (prob > 0)).any(2)
     faults = {

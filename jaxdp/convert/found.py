@@ -37,10 +37,12 @@ class FoundStates(Immutable):
     @classmethod
     def of(cls, structure: Any, fields: list[np.ndarray]) -> "FoundStates":
         """From the leaves of all the states, stacked."""
-        levels, tables = [np.unique(x) for x in fields], [x.reshape(len(x), -1) for x in fields]
+        levels, tables = (
+            [np.unique(x) if x.size else np.zeros(1, x.dtype) for x in fields],
+            [x.reshape(len(x), x[0].size) for x in fields],
+        )
         varies = [(x != x[0]).any(0) for x in tables]
-        # With the first entry always kept, no table is empty.
-        varies[0][0] = True
+        next(v for v in varies if v.size)[0] = True  # With one entry always kept, no table is empty.
         codes = np.hstack([np.searchsorted(known, x[:, v]) for known, x, v in zip(levels, tables, varies, strict=True)])
         first = np.hstack([np.searchsorted(known, x[0]) for known, x in zip(levels, tables, strict=True)])
         indices = first, np.flatnonzero(np.hstack(varies)), codes, np.lexsort(codes.T[::-1])

@@ -1,5 +1,6 @@
 """A step function on pytrees, run on batches of states that are packed into bytes."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -131,4 +132,6 @@ class Stepper:
 def _as_field(name: str, x: Any) -> Array:
     if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
         raise ValueError(f"The field {name} is a random key, so no state would recur. State chance by `n_events`.")
+    if dataclasses.is_dataclass(x):
+        raise ValueError(f"{type(x).__name__} is no pytree. Decorate it with jax.tree_util.register_dataclass.")
     return jnp.asarray(inputs.as_array(f"The field {name}", x))

@@ -9,13 +9,14 @@ from jax import Array, lax
 from jaxdp.numerics.arrays import is_float, roundoff, take
 from jaxdp.numerics.autodiff import finite, overwrite
 
-# In roundoffs of an axis's largest value, what a short formula can miss a point by.
+# In roundoffs of its terms, what a short formula can miss a point by.
 _ROUNDING = 16
+# How many times as large as a point, or as the gap beside it, those terms are taken to be at most. On a grid that spans
+# many orders of magnitude, the rounding of the largest values would swallow the smallest.
+_CANCELLING = 1024
 # In roundoffs of two neighbouring points, a distance from one of them that is no move at all. Otherwise
 # `x + 0.1 - 0.1` would leak to a neighbour, which at a discount of 1 changes where episodes end.
 _SAME_POINT = 4
-# However coarse the dtype, a value this far into a gap, as a share of it, is not at either end.
-_OF_A_GAP = 1 / 4
 # Comparing with each of this many points fuses into one kernel, and is as fast as a loop that bisects.
 _FEW_POINTS = 16
 
@@ -37,14 +38,15 @@ def locate(axis: Any, x: Array) -> Place:
     """The two points around x if the axis `interpolates`, and otherwise the point that it is."""
     if not interpolates(axis):
         return nearest(axis, x)
-    u = _roundoff(axis, x)
     index = _last_at_most(axis[:-1], x)
     left, right = take(axis, index), take(axis, index + 1)
     share = (finite(x.astype(jnp.result_type(axis, x))) - left) / (right - left)
-    least = jnp.minimum(_SAME_POINT * u * jnp.maximum(-left, right) / (right - left), _OF_A_GAP)
+    u = roundoff(share.dtype)
+    # Where the dtype can hardly resolve a gap, even a move of a few roundoffs is a real share of it.
+    least = jnp.minimum(_SAME_POINT * u * jnp.maximum(-left, right) / (right - left), u**0.5)
     share = overwrite(share, (share <= least) | (share >= 1 - least), lax.stop_gradient(share.clip(0, 1).round()))
-    slack = _ROUNDING * u * jnp.maximum(-axis[0], axis[-1])
-    return Place(index, share, (x >= axis[0] - slack) & (x <= axis[-1] + slack))
+    slack = _slack(axis, x)
+    return Place(index, share, (x >= axis[0] - slack[0]) & (x <= axis[-1] + slack[-1]))
 
 
 def nearest(axis: Any, x: Array) -> Place:
@@ -53,15 +55,13 @@ def nearest(axis: Any, x: Array) -> Place:
     if not isinstance(axis, int) and is_float(axis):
         axis = lax.stop_gradient(axis)
         below = _last_at_most(axis, x)
-        left, right = take(axis, below), take(axis, below + 1)
-        slack = _ROUNDING * _roundoff(axis, x) * jnp.abs(finite(axis)).max()
-        slack = jnp.minimum(slack, jnp.where(right > left, _OF_A_GAP * (right - left), jnp.inf))
-        up = jnp.abs(right - x) < jnp.abs(x - left)
-        return Place(below + up, None, (x == left) | (jnp.abs(x - jnp.where(up, right, left)) <= slack))
+        index = below + (jnp.abs(take(axis, below + 1) - x) < jnp.abs(x - take(axis, below)))
+        point = take(axis, index)
+        return Place(index, None, (x == point) | (jnp.abs(x - point) <= take(_slack(axis, x), index)))
     whole = x.round() if is_float(x) else x
     found = jnp.array(True)
-    if is_float(x):
-        found = jnp.abs(x - whole) <= jnp.minimum(_ROUNDING * roundoff(x.dtype) * (jnp.abs(x) + 1), _OF_A_GAP)
+    if is_float(x):  # However large it is, a half is not whole.
+        found = jnp.abs(x - whole) <= jnp.minimum(_ROUNDING * _roundoff(x) * (jnp.abs(x) + 1), 1 / 4)
     if isinstance(axis, int):
         whole = whole.astype(jnp.promote_types(whole.dtype, jnp.int32))  # A narrow type may not hold the count.
         return Place(whole.astype(jnp.int32).clip(0, axis - 1), None, found & (whole >= 0) & (whole < axis))
@@ -74,8 +74,16 @@ def increases(axis: Any) -> Array:
     return jnp.isfinite(axis).all() & (axis[1:] > axis[:-1]).all()
 
 
+def _slack(axis: Array, x: Array) -> Array:
+    """How far from each point rounding can have put x."""
+    size, gaps = jnp.abs(finite(axis)), jnp.diff(axis, prepend=-jnp.inf, append=jnp.inf)
+    local = jnp.fmax(size, jnp.fmin(gaps[1:], gaps[:-1]))
+    return _ROUNDING * _roundoff(axis, x) * jnp.minimum(size.max(), _CANCELLING * local)
+
+
 def _roundoff(*arrays: Array) -> float:
-    return max(roundoff(x.dtype) for x in arrays if is_float(x))
+    """That of the coarsest. Half precision is too coarse to tell rounding from a fault, and gets no more."""
+    return min(max(roundoff(x.dtype) for x in arrays if is_float(x)), roundoff(jnp.float32))
 
 
 def _last_at_most(points: Array, x: Array) -> Array:

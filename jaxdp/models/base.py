@@ -160,6 +160,10 @@ class Model(Immutable, ABC):
         """The outcomes of one pair, if they can be listed."""
         return None
 
+    def _numbered(self, start: Any) -> Any:
+        """A start in which any state that is given by name is its index."""
+        return start
+
     # For messages about a concrete model.
 
     def _name(self, state: int, action: int | None = None) -> str:

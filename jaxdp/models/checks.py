@@ -25,7 +25,7 @@ def finish(model: Model, mask: Any = None, terminal: Any = None, start: Any = No
     vars(model).update(
         mask=inputs.flags("mask", mask, (S, A), "[S, A]"),
         terminal=inputs.flags("terminal", terminal, (S,), "[S]"),
-        start=None if start is None else inputs.distribution(start, S, model.dtype),
+        start=None if start is None else inputs.distribution(model._numbered(start), S, model.dtype),
     )
     if not is_traced(model):
         vars(model)["_checked"] = check(model)

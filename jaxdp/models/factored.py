@@ -122,22 +122,20 @@ class Factored(Model):
         return self._followed_by_exogenous(self._moves._outcomes(state, action))
 
     def _table(self) -> SparseMDP:
-        """All transitions, stored. Unavailable pairs stay where they are, and those that need no row have none."""
-        table = self._followed_by_exogenous(self._moves._listed())
-        mass, mean, *_ = self._row_sums()
-        available = mean != -jnp.inf
-        by_outcome = self._reward is None and self._moves._reward_by_outcome
-        kept = jnp.ones(mean.shape, bool) if by_outcome else available
-        kept &= True if self.mask is None else self.mask
-        kept &= True if self.terminal is None else ~self.terminal[:, None]
-        return SparseMDP._unchecked(
-            next_state=jnp.where((kept & available)[..., None], table.next_state, table.state),
-            prob=jnp.where(
-                kept[..., None], overwrite(table.prob, (jnp.isnan(mass) & available)[..., None], jnp.nan), 0
-            ),
-            _reward=table.reward if by_outcome else mean,
-            **{name: getattr(self, name) for name in ("_band", "mask", "terminal", "start")},
-        )
+        """All transitions, stored. Ignored rows are empty, unless their outcomes must say that they pay -inf."""
+        table, (mass, mean, *_) = self._followed_by_exogenous(self._moves._listed()), self._row_sums()
+        live = mean != -jnp.inf
+        live &= True if self.mask is None else self.mask
+        live &= True if self.terminal is None else ~self.terminal[:, None]
+        prob = jnp.where(live[..., None], overwrite(table.prob, jnp.isnan(mass)[..., None], jnp.nan), 0)
+        reward = mean
+        if self._reward is None and self._moves._reward_by_outcome:
+            assert table.reward is not None
+            refused = (mean == -jnp.inf)[..., None]
+            prob, reward = jnp.where(refused, 1 / prob.shape[-1], prob), jnp.where(refused, -jnp.inf, table.reward)
+        common = {name: getattr(self, name) for name in ("_band", "mask", "terminal", "start")}
+        next_state = jnp.where(live[..., None], table.next_state, table.state)
+        return SparseMDP._unchecked(next_state=next_state, prob=prob, _reward=reward, **common)
 
     def _after(self, moves: Any) -> Model:
         """The model with other moves, and no rewards."""

@@ -5,23 +5,21 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdp import plan
-from jaxdp.models import axes, checks, inputs
+from jaxdp.models import checks, grid_checks, inputs
 from jaxdp.models.base import RowSums
 from jaxdp.models.exogenous import Exogenous
 from jaxdp.models.factored import Factored, table
-from jaxdp.models.functions import Lifted, as_given, as_params, lift
-from jaxdp.models.moves import Moves, arguments_of
+from jaxdp.models.functions import Lifted, as_given, as_params
+from jaxdp.models.moves import Moves
 from jaxdp.models.shortlist import shortlists
-from jaxdp.models.space import Markov, Space, shown
+from jaxdp.models.space import Markov, Space
 from jaxdp.models.sparse import set_band
 from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, take_along
 from jaxdp.numerics.memory import require_indexable, require_memory
-from jaxdp.numerics.sharding import compiled
 from jaxdp.plan import Structure
 
 # For each state, the numbers that a solve holds: a block of actions, a policy's rows and a Krylov step's vectors.
@@ -76,18 +74,15 @@ class GridMDP(Factored):
         terminal: ArrayLike | list | None = None,
         start: ArrayLike | list | Mapping[str, Any] | None = None,
     ) -> None:
-        _check_spaces(states, actions, events)
+        grid_checks.check_spaces(states, actions, events)
         with eagerly_if_concrete(params):
             params = as_params(params)
-        function, captured = _lifted(step, params, states, actions, events)
-        _check_result(function.result, states, events)
+        function, captured = grid_checks.lifted(step, params, states, actions, events)
+        grid_checks.check_result(function.result, states, events)
         spaces = {"states": states, "actions": actions, "events": events}
         vars(self)["_moves"] = Moves._unchecked(step=function, captured=captured, params=params, **spaces)
         size = _WORKING_FLOATS * states.size * self.dtype.itemsize / jax.device_count()
         require_memory(size, f"Solving a model of {states.size:,} states", "Use coarser axes, or more devices.", self)
-        if isinstance(start, Mapping):
-            with eagerly_if_concrete(states, start):
-                start = states.index(start)
         with eagerly_if_concrete(self, R, mask, terminal, start):
             if R is not None:
                 vars(self)["_reward"] = inputs.rewards(R, self)
@@ -170,95 +165,13 @@ class GridMDP(Factored):
         mean = self._exogenous.mean(v) / jnp.where(self._exogenous.valid(), 1, bad_mass)
         return lambda model: model._moves._mean(mean, bad_mass)
 
+    def _numbered(self, start: Any) -> Any:
+        with eagerly_if_concrete(self.states, start):
+            return self.states.index(start) if isinstance(start, Mapping) else start
+
     def _name(self, state: int, action: int | None = None) -> str:
         pair = f"state ({self.states._label(state)})"
         return pair if action is None else f"{pair}, action ({self.actions._label(action)})"
 
     def _fault(self, state: int, action: int) -> str | None:
-        for space in (self.states, self.actions, self.events):  # They were traced when they were built.
-            if space is not None:
-                Space(
-                    **{
-                        n: Markov(x.values, x.transition) if isinstance(x, Markov) else x
-                        for n, x in space._axes.items()
-                    }
-                )
-        values, found, prob, reward = jax.device_get(_one_pair(self._moves, jnp.int32(state), jnp.int32(action)))
-
-        def said(event: Any, what: str, remedy: str) -> str:
-            shock = "" if self.events is None else f", event ({self.events._label(event)})"
-            return f"In {self._name(state, action)}{shock}, step gives {what}. {remedy}"
-
-        unavailable = "give a reward of -inf where the action is unavailable"
-        if (bad := ~(np.isfinite(prob) & (prob >= 0))).any():
-            return said(bad.argmax(), f"the probability {prob[bad][0]:.6g}", "It must be finite and not negative.")
-        if self._reward is None and (bad := ~(reward < np.inf) & (prob > 0)).any():
-            return said(bad.argmax(), f"the reward {reward[bad][0]}", f"Keep it finite, or {unavailable}.")
-        for name in values:
-            if (bad := ~found[name] & (prob > 0)).any():
-                value, axis = values[name][bad][0], self.states._axes[name]
-                how, remedy = (
-                    ("beyond the ends of", "Clip it, widen the axis")
-                    if axes.interpolates(axis)
-                    else ("not on", "Round and clip it")
-                )
-                what = (
-                    f"the next {name} {shown(value)}, which is {how} that axis, with its {self.states._outline(name)}"
-                )
-                return said(bad.argmax(), what, f"{remedy}, or {unavailable}.")
-        if abs(prob.sum(dtype=float) - 1) > inputs.SUM_TOLERANCE:
-            return (
-                f"In {self._name(state, action)}, the probabilities of the events sum to {prob.sum(dtype=float):.6g}, "
-                "not 1. If they are a truncated distribution, add the tail to the last event."
-            )
-        return None
-
-
-@compiled()
-def _one_pair(moves: Moves, state: Array, action: Array) -> tuple[dict[str, Array], dict[str, Array], Array, Array]:
-    """For each event: the next values, whether each is on its axis, the probability and the reward."""
-    values, prob, reward = moves._results(moves.states._digits(state[None]), action[None], jnp.arange(moves._n_events))
-    found = {name: axes.locate(moves.states._axes[name], x).found for name, x in values.items()}
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, moves._n_events), (values, found, prob, reward))
-
-
-def _check_spaces(states: Any, actions: Any, events: Any) -> None:
-    for name, space in {"states": states, "actions": actions, "events": events}.items():
-        if space is None and name == "events":
-            continue
-        if not isinstance(space, Space):
-            raise TypeError(f"{name} must be a Space, such as jaxdp.Space(level=10), but is {type(space).__name__}.")
-        if space._batch_shape:
-            raise ValueError(f"{name} is a stack of spaces. Build the model inside jax.vmap.")
-        if name != "states" and any(isinstance(axis, Markov) for axis in space._arrays):
-            raise ValueError(f"{name} has a Markov axis, which only states can have. Pass its `.values`.")
-
-
-def _lifted(step: Any, params: Any, *spaces: Space | None) -> Lifted:
-    try:
-        return lift("step", step, params, *arguments_of(*spaces))
-    except (KeyError, TypeError) as error:
-        given = zip(("state", "action", "event"), spaces, strict=True)
-        keys = {name: list(space.names) for name, space in given if space is not None}
-        error.add_note(f"It is called as step(params, {', '.join(keys)}), on dicts of scalars with the keys {keys}.")
-        raise
-
-
-def _check_result(result: Any, states: Space, events: Space | None) -> None:
-    names = ("next", "reward") if events is None else ("next", "prob", "reward")
-    if not isinstance(result, tuple | list) or len(result) != len(names) or not isinstance(result[0], dict):
-        shapes = jax.tree.map(lambda x: x.shape, result)
-        raise ValueError(
-            f"step must return ({', '.join(names)}), where next is a dict, but returns the shapes {shapes}."
-        )
-    moved = [name for name, axis in states._axes.items() if not isinstance(axis, Markov)]
-    for name in result[0].keys() - moved:
-        cause = "moves by its own transition matrix" if name in states.names else "is no axis of the states"
-        raise ValueError(f"step gives a next {name!r}, which {cause}. It must give just {moved}.")
-    if missing := [name for name in moved if name not in result[0]]:
-        raise ValueError(f"step gives no next {missing[0]!r}. If that does not change, pass state[{missing[0]!r}] on.")
-    for name, x in (
-        {f"next {name}": x for name, x in result[0].items()} | dict(zip(names[1:], result[1:], strict=True))
-    ).items():
-        if getattr(x, "shape", None) != ():
-            raise ValueError(f"step must give the {name} as a scalar, but gives {jax.tree.map(lambda x: x.shape, x)}.")
+        return grid_checks.fault(self._moves, state, action, self._name(state, action), pays=self._reward is None)

@@ -149,6 +149,8 @@ class Moves(Tabular):
     def _landings(self, digits: list[Array], action: Array, event: Array) -> Outcomes:
         """Outcomes with a `Landing` for the next state."""
         values, prob, reward = self._results(digits, action, event)
+        # A negative probability is as bad as NaN, but cannot spoil the derivatives of a row that is ignored.
+        prob = overwrite(prob, ~jnp.isfinite(prob), -1.0)
         positions, shares, found = list(digits), [], jnp.array(True)
         for k, (name, axis) in self._moved().items():
             looked_up = action.size > self.actions.size and self._follows_from_action(name)
@@ -189,7 +191,7 @@ class Moves(Tabular):
         )
         # Whatever they depend on, all the events count.
         prob = jnp.broadcast_to(landings.prob, (*landings.prob.shape[:-1], width))
-        return landings._replace(prob=prob if self.weights is None else self._laid_out(self.weights) * finite(prob))
+        return landings._replace(prob=prob if self.weights is None else self._laid_out(self.weights) * prob)
 
     def _laid_out(self, table: Array) -> Array:
         """From `[S, K]` or `[1, K]` to the layout of this file."""
@@ -214,7 +216,7 @@ class Moves(Tabular):
     def _mean(self, v: Array, bad_mass: float) -> Array:
         """The sum of prob * v[next_state] over each row's mass, or over `bad_mass` if the row is bad."""
         mass = self._compact_sum(self._checked_prob)
-        total = self._compact_sum(lambda o: finite(o.prob) * at_successors(v, o.next_state))
+        total = self._compact_sum(lambda o: o.prob * at_successors(v, o.next_state))
         # With the division last, XLA stores a mean that many pairs share, and does not work it out again for each.
         return self._flattened(total / jnp.where(jnp.abs(mass - 1) <= inputs.SUM_TOLERANCE, mass, bad_mass))
 
@@ -257,16 +259,23 @@ class Moves(Tabular):
         return overwrite(super()._checked_prob(o), ~valid, jnp.nan)
 
     def _row_sums(self) -> RowSums:
-        if self._reward is not None or self._reward_by_outcome:
+        if self._reward is not None:
             return super()._row_sums()
-        return RowSums(self._mass(), self._flattened(self._columns(0, 1).reward[..., 0]), None)  # type: ignore[index]
+        if not self._reward_by_outcome:
+            return RowSums(self._mass(), self._flattened(self._columns(0, 1).reward[..., 0]), None)  # type: ignore[index]
+        # An action that pays -inf in every event is unavailable, whatever its probabilities.
+        found, offers = (
+            super()._row_sums(),
+            self._sum_of_payments(lambda o: jnp.asarray(o.reward != -jnp.inf, self.dtype)),
+        )
+        return found._replace(reward=overwrite(found.reward, offers == 0, -jnp.inf))
 
     def _outcomes(self, state: Array, action: Array) -> Outcomes:
         slots = action[None, None] if self.weights is None else jnp.arange(self._n_listed)[:, None]
         taken = slots if self.listed is None else self.listed[state % len(self.listed), slots]
         landings = self._landings(self.states._digits(state[None, None]), taken, jnp.arange(self._n_events)[None])
         if self.weights is not None:
-            landings = landings._replace(prob=self.weights[state, slots] * finite(landings.prob))
+            landings = landings._replace(prob=self.weights[state, slots] * landings.prob)
         whole = self._stacked(landings, lambda x: jnp.broadcast_to(x, (len(slots), self._n_events)))
         next_state, prob, reward = (x.ravel() for x in whole)
         return Outcomes(state, next_state, prob, reward if self._reward is None else None)

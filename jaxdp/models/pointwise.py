@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp.models.functions import Function
-from jaxdp.models.program import Program, Step, as_traced, bind
+from jaxdp.models.program import Program, Step, Type, as_traced, bind
 from jaxdp.numerics.arrays import first_largest, is_float, select
-from jaxdp.numerics.autodiff import guarded
+from jaxdp.numerics.autodiff import guarded_entries
 
 
 def pointwise(function: Function, captured: tuple, params: Any, arguments: Any) -> Any:
     """`function(params, *arguments)`, for pytrees of arrays that have one rank and broadcast together."""
     data, arrays = jax.tree.leaves((captured, params)), jax.tree.leaves(arguments)
-    results = _results(function.program, data, arrays)
+    results = _results(function.program, tuple(map(Type.of, jax.tree.leaves(function.result))), data, arrays)
     return jax.tree.unflatten(jax.tree.structure(function.result), results)
 
 
@@ -29,13 +29,13 @@ def reads(function: Function, arguments: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(function.result), flags)
 
 
-@functools.partial(jax.jit, static_argnums=0)  # So that a solve traces it once for each shape.
-def _results(program: Program, data: list[Array], arrays: list[Array]) -> list[Array]:
+@functools.partial(jax.jit, static_argnums=(0, 1))  # So that a solve traces it once for each shape.
+def _results(program: Program, kinds: tuple[Type, ...], data: list[Array], arrays: list[Array]) -> list[Array]:
     results = []
-    for part in program.by_output:
+    for part, kind in zip(program.by_output, kinds, strict=True):
         read = [x if place in part.read else None for place, x in enumerate(arrays, len(data))]
         apply = functools.partial(_apply, part)
-        result = guarded(apply, functools.partial(_harmless, apply), (data, read))
+        result = guarded_entries(apply, _harmless, (data, read)) if is_float(kind) else apply((data, read))
         results.append(result.reshape(result.shape or (1,) * arrays[0].ndim))
     return results
 
@@ -65,15 +65,11 @@ def _rounding_products(step: Step, operands: list[Any]) -> list[Array]:
     return results
 
 
-def _harmless(apply: Any, given: tuple[list[Array], list[Array | None]]) -> Any:
-    """The arguments with those of a finite result in place of the others.
+def _harmless(given: tuple[list[Array], list[Array | None]], fine: Array) -> Any:
+    """The arguments, with those of a fine result in place of the others.
 
     A reward such as log(0) has an infinite slope, which would turn its cotangent of zero into NaN.
     """
-    (data, arrays), result = given, apply(lax.stop_gradient(given))
-    if not is_float(result):
-        return given
-    fine = jnp.isfinite(result)
-    first = jnp.unravel_index(first_largest(fine.ravel()), fine.shape)
+    (data, arrays), first = given, jnp.unravel_index(first_largest(fine.ravel()), fine.shape)
     spare = jax.tree.map(lambda x: lax.stop_gradient(jnp.broadcast_to(x, fine.shape)[first]), arrays)
     return select(fine.any(), data, lax.stop_gradient(data)), select(fine, arrays, spare)

@@ -1,7 +1,7 @@
 """States, actions and events with names: products of axes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -90,6 +90,10 @@ class Space(Immutable):
             return repr(axis) if isinstance(axis, int | Markov) else _outline(axis, "points")
 
         return f"Space({', '.join(f'{name}={outline(axis)}' for name, axis in self._axes.items())})"
+
+    def __iter__(self) -> Iterator[str]:
+        """The names of the axes."""
+        return iter(self.names)
 
     def __getitem__(self, name: str) -> Array:
         """The values of one axis."""
@@ -234,7 +238,8 @@ def _points(what: str, given: Any) -> Array:
     if points.ndim != 1 or not points.size:
         raise ValueError(f"{what} must be a count or a vector that is not empty, but has shape {points.shape}.")
     with eagerly_if_concrete(points):
-        cast = inputs.cast(points, inputs.float_dtype(given) if is_float(points) else jnp.result_type(int))
+        whole = bool if points.dtype == bool else jnp.result_type(int)
+        cast = inputs.cast(points, inputs.float_dtype(given) if is_float(points) else whole)
     if not is_traced(cast) and not (np.isfinite(cast).all() if is_float(cast) else np.array_equal(cast, points)):
         raise ValueError(f"{what} must be finite in {cast.dtype}, but runs from {np.min(points)} to {np.max(points)}.")
     return cast

@@ -83,6 +83,29 @@ def guarded(fn: Callable[[Any], Tree], clean: Callable[[Any], Any], args: Any) -
     return run(args)
 
 
+def guarded_entries(fn: Callable[[Any], Array], clean: Callable[[Any, Array], Any], args: Any) -> Array:
+    """The same for a function whose entries are independent, where `clean(args, fine)` mends those that are not fine.
+
+    A fine entry has a finite value and a finite slope. One with a finite value alone, such as sqrt(0), has a derivative
+    of NaN, which spreads only if the entry is used.
+    """
+
+    @jax.custom_jvp
+    def run(args: Any) -> Array:
+        return fn(args)
+
+    @partial(run.defjvp, symbolic_zeros=True)
+    @plain_modes()
+    def run_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        result, moving = run(*primals), _moving(tangents[0])
+        ones = [None if t is None else jnp.ones(t.shape, t.dtype) for t in moving]
+        defined, smooth = jnp.isfinite(result), jnp.isfinite(_push(lax.stop_gradient(primals[0]), ones, fn))
+        tangent = _push(primals[0], moving, lambda args: fn(clean(args, defined & smooth)))
+        return result, _spoilt_unless(smooth | ~defined, tangent)
+
+    return run(args)
+
+
 @jax.custom_jvp
 def overwrite(x: Array, condition: Array, value: Array | float) -> Array:
     """`where(condition, value, x)` with the derivative of `x` throughout."""
@@ -119,14 +142,18 @@ def _nan_unless(ok: Array, x: Array, cause: Array) -> Array:
 @_nan_unless.defjvp
 def _nan_unless_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     ok = primals[0]
+    return _nan_unless(*primals), _spoilt_unless(ok, tangents[1] + jnp.where(ok, 0, tangents[2]))
+
+
+def _spoilt_unless(ok: Array, tangent: Array) -> Array:
+    """The tangent, or NaN. Its transpose keeps a zero cotangent."""
     # `custom_linear_solve` is the public way to give a linear map a transpose of one's own.
-    tangent = lax.custom_linear_solve(
+    return lax.custom_linear_solve(
         lambda t: t,
-        tangents[1] + jnp.where(ok, 0, tangents[2]),
+        tangent,
         solve=lambda _, t: jnp.where(ok, t, jnp.nan),
         transpose_solve=lambda _, t: jnp.where(ok | (t == 0), t, jnp.nan),
     )
-    return _nan_unless(*primals), tangent
 
 
 def gathered(gather: Callable[[Array, Array], Array], v: Array, index: Array) -> Array:
@@ -150,7 +177,7 @@ def gathered(gather: Callable[[Array, Array], Array], v: Array, index: Array) ->
                 total = transpose(lambda x: gather(x, index), widened(pair[0]))(widened(pair[1]))
                 return total.astype(jnp.float32), jnp.zeros_like(pair[1])
 
-        # As in `_nan_unless_jvp`. It takes only square maps, so this one acts on an input and an output together.
+        # As in `_spoilt_unless`. It takes only square maps, so this one acts on an input and an output together.
         # The second is not read, but JAX 0.10 needs it to depend on the tangent.
         pair = (tangents[0], jnp.broadcast_to(tangents[0].ravel()[0], result.shape))
         return result, lax.custom_linear_solve(lambda pair: pair, pair, forward, backward)[1]
