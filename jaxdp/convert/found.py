@@ -37,10 +37,8 @@ class FoundStates(Immutable):
     @classmethod
     def of(cls, structure: Any, fields: list[np.ndarray]) -> "FoundStates":
         """From the leaves of all the states, stacked."""
-        levels, tables = (
-            [np.unique(x) if x.size else np.zeros(1, x.dtype) for x in fields],
-            [x.reshape(len(x), x[0].size) for x in fields],
-        )
+        levels = [np.unique(x) if x.size else np.zeros(1, x.dtype) for x in fields]
+        tables = [x.reshape(len(x), x[0].size) for x in fields]
         varies = [(x != x[0]).any(0) for x in tables]
         next(v for v in varies if v.size)[0] = True  # With one entry always kept, no table is empty.
         codes = np.hstack([np.searchsorted(known, x[:, v]) for known, x, v in zip(levels, tables, varies, strict=True)])
