@@ -134,11 +134,12 @@ def _model(stepper: Stepper, rows: np.ndarray, fields: list[np.ndarray], success
     batches = (stepper.payments(rows.take(range(i, i + size), axis=0, mode="clip")) for i in range(0, N, size))
     parts = list(zip(*batches, strict=True))
     dtype = inputs.float_dtype(parts[0][0], parts[1][0], *jax.tree.leaves(stepper.params))
-    prob, reward, done = (np.concatenate(part)[:N] for part in parts)
+    prob, reward = (np.concatenate(part)[:N] for part in parts)
     if fault := _first_fault(stepper, fields, prob, reward):
         s, what = fault
         raise ValueError(f"In the state ({label(stepper.names, [x[s] for x in fields])}), {what}.")
-    next_state = np.where(successors >= 0, successors, np.where(done & (prob > 0), N, np.arange(N)[:, None, None]))
+    # Besides those that are done, only steps that are ignored have no successor.
+    next_state = np.where(successors >= 0, successors, N)
 
     def with_end(table: np.ndarray, dtype: Any, fill: float) -> np.ndarray:
         return np.pad(table.astype(dtype), [(0, 1), (0, 0), (0, 0)], constant_values=fill)

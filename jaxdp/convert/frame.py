@@ -60,9 +60,9 @@ def to_frame(solution: Solution, states: Labels | None = None, actions: Labels |
         raise ValueError(f"`actions` has {_size(actions):,} entries, which is not the solution's number of actions.")
 
     before = {"time": time} if timed else {}
-    own = {"value": value.reshape(-1, S)[time, state]} | (
-        {} if solution.gain is None else {"gain": np.asarray(solution.gain)[state]}
-    )
+    own = {"value": value.reshape(-1, S)[time, state]}
+    if solution.gain is not None:
+        own["gain"] = np.asarray(solution.gain)[state]
     after = {"probability": chosen.max(1)} if is_float(policy) else {}
     of_states = _columns("state", states, state, taken=before | own | after)
     of_actions = _columns("action", actions, action, taken=before | own | after | of_states)

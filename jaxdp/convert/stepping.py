@@ -23,7 +23,6 @@ class Step(NamedTuple):
     next: Packed
     prob: Array
     reward: Array
-    done: Array
 
 
 class Stepper:
@@ -108,12 +107,12 @@ class Stepper:
 
         after, prob, reward, done = jax.vmap(jax.vmap(one, (None, 0)), (0, None))(*map(jnp.arange, self.shape))
         available = ~((reward == -jnp.inf) & (prob > 0)).any(1, keepdims=True)
-        return Step(jnp.where((available & (prob > 0) & (done == 0))[..., None], after, 0), prob, reward, done != 0)
+        return Step(jnp.where((available & (prob > 0) & (done == 0))[..., None], after, 0), prob, reward)
 
     def _successors(self, params: Any, rows: Packed) -> Packed:
         return jax.vmap(self._every_step, (None, 0))(params, rows).next
 
-    def _payments(self, params: Any, rows: Packed) -> tuple[Array, Array, Array]:
+    def _payments(self, params: Any, rows: Packed) -> tuple[Array, Array]:
         return jax.vmap(self._every_step, (None, 0))(params, rows)[1:]
 
     def _walks(self, params: Any, row: Packed, length: int) -> Packed:
