@@ -85,7 +85,9 @@ def _solve_and_differentiate(mdp, R, gamma):
 @pytest.mark.parametrize(
     ("kind", "dtype"),
     [
-        pytest.param(kind, dtype, marks=[] if (kind, dtype) == ("sparse", "float32") else [pytest.mark.full])
+        pytest.param(
+            kind, dtype, marks=[] if kind in ("sparse", "operator") and dtype == "float32" else [pytest.mark.full]
+        )
         for kind in KINDS
         for dtype in ("float32", "float64")
     ],

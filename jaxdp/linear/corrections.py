@@ -110,7 +110,8 @@ def solve(system: System, b: Array, mass: Array, goal: Goal, start: Result) -> R
     amplification = _amplification(chain, active)
 
     def one_round(state: _Round) -> _Round:
-        last, x = state.result, system.normalised(state.result.x + state.correction, mass)
+        last, drifted = state.result, state.result.x + state.correction
+        x = system.normalised(drifted, mass)
         # The second residual is what the correction left. Rounding x hides that from the first.
         pairs = jnp.stack([b, state.corrected]), jnp.stack([x, state.correction])
         (residual, left), (mean, _) = lax.map(lambda pair: _precise_residual(system, *pair), pairs)
@@ -118,7 +119,10 @@ def solve(system: System, b: Array, mass: Array, goal: Goal, start: Result) -> R
             residual, left, x, b, state.correction, state.corrected
         )
         rounding = u * (corrected if chain.has_precise_change else size)
-        unexplained = jnp.where(corrected > 0, left_norm, norm) + rounding
+        # Krylov steps can make or lose mass. Restoring more than rounding leaves a residual that only the first shows.
+        restored = system.transposed & (system.norms(x - drifted)[0] > plan.RESIDUAL_NOISE * u * size)
+        explained = (corrected > 0) & ~restored
+        unexplained = jnp.where(explained, left_norm, norm) + rounding
         error = plan.RESIDUAL_AIM * u * size + jnp.fmax(amplification, moved / corrected) * unexplained
         # The relative values are nothing where the right side is constant.
         acceptable = plan.linear_accuracy(b.dtype) * jnp.maximum(size, right / 2)
@@ -127,7 +131,7 @@ def solve(system: System, b: Array, mass: Array, goal: Goal, start: Result) -> R
         aim = jnp.maximum(plan.RESIDUAL_AIM * u * (size + right), goal.residual / 2)
         ok = (error <= acceptable) | ((norm <= goal.residual) & (goal.residual > 0))
         gaining = (error < plan.PROGRESS * last.error) | (norm < plan.PROGRESS * last.residual) | (corrected == 0)
-        done = (ok & ((corrected > 0) | (norm <= aim))) | ~gaining | ~(norm > 0) | ~(amplification < jnp.inf)
+        done = (ok & (explained | (norm <= aim))) | ~gaining | ~(norm > 0) | ~(amplification < jnp.inf)
         done |= last.steps >= goal.max_steps
 
         target = jnp.where(
