@@ -3,6 +3,7 @@
 from jaxdp import plot, problems
 from jaxdp.analysis.error_bound import error_bound
 from jaxdp.analysis.simulation import Trajectory, simulate
+from jaxdp.analysis.start import start_value
 from jaxdp.analysis.visits import occupancy, stationary_distribution
 from jaxdp.bellman import (
     action_values,
@@ -20,11 +21,13 @@ from jaxdp.convert.gymnasium import from_gymnasium
 from jaxdp.convert.kinds import to_dense, to_sparse
 from jaxdp.convert.matrices import from_scipy
 from jaxdp.convert.quantecon import from_quantecon
+from jaxdp.convert.storm import from_storm
 from jaxdp.convert.toolbox import from_toolbox
 from jaxdp.convert.transitions import from_transitions
 from jaxdp.criteria.average import solve_average
 from jaxdp.criteria.discounted import evaluate, policy_iteration, solve, value_iteration
 from jaxdp.criteria.horizon import backward_induction
+from jaxdp.criteria.reach import solve_reach, solve_shortest_path
 from jaxdp.criteria.soft import solve_soft
 from jaxdp.models.base import Model
 from jaxdp.models.dense import MDP
@@ -64,6 +67,7 @@ __all__ = [
     "from_quantecon",
     "from_scipy",
     "from_step",
+    "from_storm",
     "from_toolbox",
     "from_transitions",
     "greedy",
@@ -76,7 +80,10 @@ __all__ = [
     "simulate",
     "solve",
     "solve_average",
+    "solve_reach",
+    "solve_shortest_path",
     "solve_soft",
+    "start_value",
     "state_values",
     "stationary_distribution",
     "tauchen",

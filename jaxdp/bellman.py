@@ -1,20 +1,20 @@
 """The Bellman operators, as pure functions of any kind of model. They apply the same backups as the solvers.
 
 Bad concrete input raises ValueError. Bad traced input gives NaN, or -1 for actions. A terminal state is worth
-0 whatever `v` says.
+its `terminal_value`, by default 0, whatever `v` says. A state that is worth -inf makes every action that can lead to it so.
 """
 
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from jaxdp.backups.base import Backup
 from jaxdp.backups.expectation import Expectation
 from jaxdp.backups.maximum import Maximum
-from jaxdp.models import checks, inputs, shortlist
+from jaxdp.models import checks, inputs, shortlist, terminal_values
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
 from jaxdp.models.policy import (
@@ -27,44 +27,50 @@ from jaxdp.models.policy import (
     restricted,
 )
 from jaxdp.models.prepared import prepare
-from jaxdp.numerics.arrays import eagerly_if_concrete, is_float, is_traced, largest
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_float, is_traced
 from jaxdp.numerics.autodiff import finite, nan_unless
 from jaxdp.numerics.modes import plain_modes
 from jaxdp.numerics.sharding import compiled
 from jaxdp.plan import ONE_BACKUP
 
 
-def action_values(mdp: Model, v: ArrayLike, gamma: ArrayLike) -> Float[Array, "S A"]:
+def action_values(
+    mdp: Model, v: ArrayLike, gamma: ArrayLike, *, terminal_value: ArrayLike | None = None
+) -> Float[Array, "S A"]:
     """q(s, a) = R(s, a) + gamma * E[v(s') | s, a]: -inf where unavailable, and 0 in terminal states.
 
     Example:
         >>> jaxdp.action_values(jaxdp.problems.forest(), jnp.ones(3), 0.5)[2]
         Array([4.5, 2.5], dtype=float32)
     """
-    return _apply(mdp, Maximum(), v, gamma, "q")
+    return _apply(mdp, Maximum(), v, gamma, terminal_value, "q")
 
 
-def bellman_optimality(mdp: Model, v: ArrayLike, gamma: ArrayLike) -> Float[Array, " S"]:
+def bellman_optimality(
+    mdp: Model, v: ArrayLike, gamma: ArrayLike, *, terminal_value: ArrayLike | None = None
+) -> Float[Array, " S"]:
     """One optimality backup: max_a q(s, a), where q comes from `v`.
 
     Example:
         >>> jaxdp.bellman_optimality(jaxdp.problems.forest(), jnp.zeros(3), 0.9)
         Array([0., 1., 4.], dtype=float32)
     """
-    return _apply(mdp, Maximum(), v, gamma, "value")
+    return _apply(mdp, Maximum(), v, gamma, terminal_value, "value")
 
 
-def bellman_expectation(mdp: Model, policy: ArrayLike, v: ArrayLike, gamma: ArrayLike) -> Float[Array, " S"]:
+def bellman_expectation(
+    mdp: Model, policy: ArrayLike, v: ArrayLike, gamma: ArrayLike, *, terminal_value: ArrayLike | None = None
+) -> Float[Array, " S"]:
     """One backup of a policy: sum_a policy(a | s) q(s, a), where q comes from `v`.
 
     Example:
         >>> jaxdp.bellman_expectation(jaxdp.problems.forest(), [1, 1, 1], jnp.zeros(3), 0.9)
         Array([0., 1., 2.], dtype=float32)
     """
-    return _apply(mdp, Expectation(checked_policy(mdp, policy)), v, gamma, "value")
+    return _apply(mdp, Expectation(checked_policy(mdp, policy)), v, gamma, terminal_value, "value")
 
 
-def greedy(mdp: Model, v: ArrayLike, gamma: ArrayLike) -> Int[Array, " S"]:
+def greedy(mdp: Model, v: ArrayLike, gamma: ArrayLike, *, terminal_value: ArrayLike | None = None) -> Int[Array, " S"]:
     """The first best action in each state, given `v`.
 
     A solution's own `policy` is better than `greedy` on its values: it is chosen before they are rounded,
@@ -74,33 +80,40 @@ def greedy(mdp: Model, v: ArrayLike, gamma: ArrayLike) -> Int[Array, " S"]:
         >>> jaxdp.greedy(jaxdp.problems.forest(), jnp.zeros(3), 0.9)
         Array([0, 1, 0], dtype=int32)
     """
-    return _apply(mdp, Maximum(), v, gamma, "action")
+    return _apply(mdp, Maximum(), v, gamma, terminal_value, "action")
 
 
-def _apply(mdp: Model, backup: Backup, v: ArrayLike, gamma: ArrayLike, want: str) -> Array:
+def _apply(mdp: Model, backup: Backup, v: ArrayLike, gamma: ArrayLike, terminal_value: Any, want: str) -> Array:
     checks.require_model(mdp)
     v = inputs.values("v", v, mdp.n_states)
-    result, valid = _back_up(mdp, mdp._checked, backup, v, Discount.of(gamma), want=want)
+    arguments = v, Discount.of(gamma), terminal_values.checked(mdp, terminal_value)
+    result, valid = _back_up(mdp, mdp._checked, backup, *arguments, want=want)
     if not is_traced(result, valid) and not valid:
         checks.check(mdp)
-        raise ValueError("v must be finite outside terminal states, but holds NaN or infinity.")
+        raise ValueError("v must be finite or -inf outside terminal states, but holds NaN or +inf.")
     return result
 
 
 @compiled("want")
 def _back_up(
-    model: Model, checked: Any, backup: Backup, v: Array, discount: Discount, *, want: str
+    model: Model, checked: Any, backup: Backup, v: Array, discount: Discount, terminal_value: Array | None, *, want: str
 ) -> tuple[Array, Array]:
     prepared, backup = (prepare(model, checked), backup) if want == "q" else backup.prepare(model, checked, ONE_BACKUP)
     (discount, in_range), (backup, allowed) = discount.cast(model.dtype), backup.bind(prepared)
-    v = jnp.where(prepared.terminal, 0, v.astype(model.dtype))
+    own = 0 if terminal_value is None else terminal_values.own(model, terminal_value)
+    v = jnp.where(prepared.terminal, own, v.astype(model.dtype))
     if backup.searches(prepared):
-        prepared = shortlist.greedy(model, finite(v), discount.gamma)
-    valid = in_range & allowed & prepared.valid() & (largest(lax.stop_gradient(v)) < jnp.inf)
-    q = backup.action_values(prepared, discount, finite(v))
+        prepared = shortlist.greedy(model, shortlist.searchable(v), discount.gamma)
+    valid = in_range & allowed & prepared.valid() & (v < jnp.inf).all() & terminal_values.valid(model, terminal_value)
+    q = backup.action_values(prepared, discount, jnp.where(v == -jnp.inf, 0, finite(v)))
+    doomed = prepared.doomed(v, discount.gamma)
+    if want == "q":
+        result = jnp.where(doomed, -jnp.inf, q + jnp.reshape(own, (-1, 1)))
+        return nan_unless(valid, result, prepared.inputs), valid
+    q, dead = backup.avoiding(q, doomed)
     if want == "action":
         return jnp.where(valid, shortlist.taken(prepared, backup.policy(q)), -1), valid
-    result = q if want == "q" else backup.earned(finite(q), backup.policy(q))
+    result = jnp.where(dead, -jnp.inf, backup.earned(finite(q), backup.policy(q)) + own)
     return nan_unless(valid, result, prepared.inputs), valid
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from jaxdp import plan
 from jaxdp.backups.base import Backup
 from jaxdp.models.base import Differences
 from jaxdp.models.discount import Discount
@@ -147,6 +148,26 @@ def sharp_bound(horizon: Array, w: Array, bounds: Array, margin: Array) -> Array
     """The error, given any values w of the error problem, their `residual_bounds`, and the margin in its rewards."""
     size, beyond_margin = maxima(jnp.abs(w), bounds - margin)
     return size + for_ever(horizon, beyond_margin)
+
+
+PADDING = 4
+"""How many times its own rounding is added to each advantage of an error problem with a margin for each pair."""
+
+
+def pair_margins(found: Advantages, scale: Array, earns: Array, exact: Array) -> Float[Array, "S A"]:
+    """What to raise each reward of an error problem by, if its largest is `scale`. Any size that is chosen is valid.
+
+    The floor is what a linear solve must reach. A pair that changes next to nothing and loses by most of that, as by a
+    rare fall, may be `exact`: any margin would make it worth repeating. Values that are all 0 need none.
+    """
+    floor = plan.least_margin(roundoff(scale.dtype)) * scale
+    floor = jnp.where(exact & (found.advantage < -found.size / 2) & (found.size < 4 * floor), 0, floor)
+    return jnp.maximum(found.rounding / 4, floor) + jnp.where(earns, 4 * underflow(scale.dtype), 0)
+
+
+def beyond_margins(padded: Advantages, margins: Array) -> Float[Array, "S A"]:
+    """At least each advantage of the error problem with neither padding nor margin. A quarter is kept for underflow."""
+    return padded.advantage - (PADDING - 2) * padded.rounding - 3 / 4 * margins
 
 
 def shortlist_bound(horizon: Array, bound: Array, unlisted: Array, from_above: Array) -> Array:

@@ -26,6 +26,8 @@ class Structure(NamedTuple):
     """When copying out a policy's rows makes its sweeps cheaper than whole backups."""
     table_entries: int | None = None
     """How many numbers would store the transitions, if the model computes them and could store them instead."""
+    entries: int | None = None
+    """How many outcomes all the rows have, if they can be listed."""
     opaque: bool = False
     """Whether only products can show that the model is linear."""
     matrix_free: bool = False
@@ -60,6 +62,8 @@ class Plan:
     """Whether the solve needs tables of all the actions, even where `shortlists` would spare them."""
     tables_last: bool = False
     """Whether a solve on shortlists that falls short goes on with such tables."""
+    host: bool = False
+    """Whether SciPy searches the graph, and factors chains that have no band. Only a plain call allows that."""
 
 
 ONE_BACKUP = Plan(tabulate=False, linear="krylov", sweep_budget=0, trial_sweeps=0, long_horizon=False, sharp=False)
@@ -84,6 +88,8 @@ TABLE_ENTRIES = 2**22
 """The most computed transitions to store for a whole model: about 50 MB."""
 CHAIN_ENTRIES = 2**24
 """The same for one policy, whose table is read far more often."""
+HOST_ENTRIES = 2**25
+"""The most transitions to list for the host, where their copies take about a gigabyte."""
 SCATTERED_ENTRIES = 2**21
 """Up to this many flows are scattered at once, by one kernel. More go an outcome at a time, to save their copy."""
 MOST_BORDER = 16
@@ -131,6 +137,11 @@ def choose(n_states: int, structure: Structure, bandwidth: int | None) -> Plan:
         long_horizon=True,
         sharp=True,
     )
+
+
+def suits_host(n_states: int, structure: Structure) -> bool:
+    """Whether a plain call gains by handing lists of the transitions to SciPy."""
+    return n_states > MATRIX_STATES and structure.entries is not None and structure.entries <= HOST_ENTRIES
 
 
 def for_horizon(general: Plan, horizon: float, dtype: Any, *, has_tol: bool = True, direct: bool = False) -> Plan:
@@ -308,10 +319,13 @@ NO_GAIN = 32
 the rounding of the rewards, of the probabilities and of the search itself."""
 FAIR_BET = 4
 """In roundoffs of their size, what terms that should cancel leave: each was rounded, weighted and added."""
-WORTHLESS = 16
-"""In roundoffs of the largest value, a value that counts as 0 when deciding where a policy stays for ever."""
-SWEPT_TIE = 1e-6
-"""The share of the largest value by which float32 sweeps can overshoot, which no discount then wears away."""
+PLATEAU_TRIES = 4
+"""How often to join plateaus anew."""
+FROM_BELOW = 1024
+"""In roundoffs of each value, how far below it policy iteration starts. It is more than sweeps overshoot by."""
+HASTE = 2.0**-20
+"""The extra discount on a new policy's first evaluation. Values then stay low where that policy would dawdle for about a
+million steps, so it gives way to a quicker one that ties with it."""
 RARE_JUMP = 1024
 """A mean change within the noise hides one this many times as large only if that is rare."""
 
@@ -331,10 +345,21 @@ def climbing(u: float, noise: Any, largest_value: Any) -> Any:
     return 4 * noise + least_complement(u) * largest_value / 1024
 
 
-def free_tie(u: float) -> float:
-    """The share of the largest value below which a free move ties, or it would chase the last bit along ever longer
+def level_tie(u: float) -> float:
+    """The share of a state's value within which its actions tie, or a policy would chase the last bit along ever longer
     routes. It lies midway between one float's digits and two floats'."""
     return u**1.5
+
+
+def plateau_gap(u: float) -> float:
+    """The least share by which the values of two plateaus differ. It must exceed what `level_tie` adds up to."""
+    return u / 16
+
+
+def least_margin(u: float) -> float:
+    """The share of an error problem's largest reward that is added even where nothing is rounded. Two floats resolve it,
+    and over the longest episode that can be solved it adds up to little."""
+    return u**0.75
 
 
 def shaping_share(u: float) -> float:
@@ -376,6 +401,23 @@ PROBE_SWEEPS = 16
 SLOW_MODE_SHARE = 1e-5
 """An irregular vector holds about 1 / sqrt(S) of any one mode. A probe looks down to this share of that, which is
 also about the chance that it holds too little of a slow mode to show it."""
+FACTOR_SHIFT = 2.0**-46
+"""The share that sparse factors add to their diagonal. It must outweigh the rounding of the last pivot of a closed class,
+and refinement removes it from a chain that mixes in fewer steps than its inverse."""
+LEAST_FACTOR_SWEEPS = 256
+"""What sparse factors cost, in sweeps, if nothing fills in."""
+
+
+def sweeps_to_replace(plan: Plan, horizon: Any) -> Any:
+    """How many sweeps a sparse direct solve may cost. At a short horizon, Krylov steps are sure to need few."""
+    return jax.numpy.minimum(4 * plan.sweep_budget, 8 * horizon)
+
+
+def worth_factoring(widths: list[int], entries: int, most_sweeps: float) -> bool:
+    """Whether components that take so many states to cut in two can be factored for the cost of so many sweeps."""
+    # On grids of two and three dimensions, factors are measured to take as long as reading 3 width^3 entries. Twice
+    # `MATRIX_STATES` take a tenth of a second even if they fill in wholly.
+    return 3 * sum(width**3 for width in widths) <= max(most_sweeps * entries, 3 * (2 * MATRIX_STATES) ** 3)
 
 
 def linear_accuracy(dtype: Any) -> float:

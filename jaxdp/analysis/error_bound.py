@@ -12,7 +12,7 @@ from jaxdp.backups.expectation import Expectation
 from jaxdp.backups.maximum import Maximum
 from jaxdp.criteria.discounted import Discounted, solve_with
 from jaxdp.methods.column_generation import price
-from jaxdp.models import checks, inputs, shortlist
+from jaxdp.models import checks, inputs, shortlist, terminal_values
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
 from jaxdp.models.policy import checked_policy
@@ -24,11 +24,18 @@ from jaxdp.numerics.sharding import compiled
 from jaxdp.solvers.call import Options
 
 
-def error_bound(mdp: Model, v: ArrayLike, gamma: ArrayLike, *, policy: ArrayLike | None = None) -> Array:
+def error_bound(
+    mdp: Model,
+    v: ArrayLike,
+    gamma: ArrayLike,
+    *,
+    policy: ArrayLike | None = None,
+    terminal_value: ArrayLike | None = None,
+) -> Array:
     """A bound on max|v - exact|, rounding included, where exact is the optimal or the policy's value.
 
     Below a discount of 1 it is the largest Bellman residual over 1 - gamma, and costs a few backups. At 1 a
-    residual proves nothing, so it costs a solve, and is infinite if the value is. It has no derivative.
+    residual proves nothing, so it costs a solve, and `v` may hold -inf for dead ends. It has no derivative.
 
     Example:
         >>> jaxdp.error_bound(jaxdp.problems.forest(), jnp.zeros(3), 0.5).round()
@@ -38,35 +45,61 @@ def error_bound(mdp: Model, v: ArrayLike, gamma: ArrayLike, *, policy: ArrayLike
     backup = Maximum() if policy is None else Expectation(checked_policy(mdp, policy))
     v, discount = inputs.values("v", v, mdp.n_states), Discount.of(gamma)
     may_be_one, is_one = discount.known_complement == 0, not is_traced(discount) and discount.complement == 0
-    bound = _bound(mdp, mdp._checked, backup, v, discount, may_be_one=may_be_one, is_one=is_one)
+    bound = _bound(
+        mdp,
+        mdp._checked,
+        backup,
+        v,
+        discount,
+        terminal_values.checked(mdp, terminal_value),
+        may_be_one=may_be_one,
+        is_one=is_one,
+    )
     if not is_traced(bound) and jnp.isnan(bound):
         checks.check(mdp)
-        raise ValueError("v must be finite, but holds NaN or infinity.")
+        raise ValueError("v must be finite, or -inf at a discount of 1, but holds NaN or infinity.")
     return bound
 
 
 @compiled("may_be_one", "is_one")
 def _bound(
-    model: Model, checked: Any, backup: Backup, v: Array, discount: Discount, *, may_be_one: bool, is_one: bool
+    model: Model,
+    checked: Any,
+    backup: Backup,
+    v: Array,
+    discount: Discount,
+    terminal_value: Array | None,
+    *,
+    may_be_one: bool,
+    is_one: bool,
 ) -> Array:
-    model, backup, v, discount = lax.stop_gradient((model, backup, v, discount))
-    prepared, fitted = backup.prepare(model, checked, plan_for(model))
-    discount, valid = discount.cast(prepared.R.dtype)
+    model, backup, v, discount, terminal_value = lax.stop_gradient((model, backup, v, discount, terminal_value))
+    discount, valid = discount.cast(model.dtype)
+    paying = terminal_values.paying(model, terminal_value, discount.gamma)
+    prepared, fitted = backup.prepare(paying, checked, plan_for(model))
+    own = 0 if terminal_value is None else terminal_values.own(model, terminal_value)
     fitted, allowed = fitted.bind(prepared)
     given, v = v, v.astype(prepared.R.dtype)
     inner, episodic = jnp.where(prepared.terminal, 0, v), discount.complement == 0
     if searches := fitted.searches(prepared):
-        prepared = shortlist.greedy(model, finite(inner), discount.gamma)
+        prepared = shortlist.greedy(paying, finite(inner), discount.gamma)
     problem = Discounted(prepared, fitted, discount, prepared.terminal)
     values = bounds.Values(inner, 0 * inner, 0 * discount.gamma)
     found = problem.advantages(prepared.R, prepared.reward_error, values)
     residual = largest(bounds.residual_bounds(fitted, found, fitted.policy(found.advantage)))
     if searches:
         residual = jnp.maximum(residual, price(problem, values, jnp.zeros((len(v), 0), jnp.int32)).any)
-    bound = jnp.maximum(residual * discount.horizon, largest(v - inner))
+    bound = jnp.maximum(residual * discount.horizon, largest(v - inner - own))
     if may_be_one:
-        options = Options(max_iter=jnp.where(episodic, MAX_INDEX, 1), init=v, allow_unconverged=True)
+        options = Options(
+            max_iter=jnp.where(episodic, MAX_INDEX, 1), init=v, allow_unconverged=True, terminal_value=terminal_value
+        )
         solution = solve_with(model, backup, 1.0 if is_one else discount.gamma, options)
-        bound = jnp.where(episodic, jnp.fmin(largest(v - solution.value) + solution.error_bound, jnp.inf), bound)
-    bound = bounds.rounded_up(bound + largest(given - v.astype(given.dtype)).astype(v.dtype), steps=0)
-    return jnp.where(valid & allowed & prepared.valid() & (largest(v) < jnp.inf), bound, jnp.nan)
+        bound = jnp.where(episodic, jnp.fmin(_distance(v, solution.value) + solution.error_bound, jnp.inf), bound)
+    bound = bounds.rounded_up(bound + _distance(given, v.astype(given.dtype)).astype(v.dtype), steps=0)
+    valid &= allowed & prepared.valid() & terminal_values.valid(model, terminal_value)
+    return jnp.where(valid & (jnp.isfinite(v) | (episodic & (v == -jnp.inf))).all(), bound, jnp.nan)
+
+
+def _distance(a: Array, b: Array) -> Array:
+    return largest(jnp.where(a == b, 0, a - b).astype(float))

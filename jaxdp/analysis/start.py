@@ -3,11 +3,15 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
 
-from jaxdp.models import inputs
+from jaxdp.models import checks, inputs
 from jaxdp.models.base import Model
-from jaxdp.numerics.autodiff import finite
+from jaxdp.numerics.arrays import is_nonzero
+from jaxdp.numerics.autodiff import finite, nan_unless
+from jaxdp.numerics.sharding import compiled
 
 
 def checked_start(mdp: Model, start: Any) -> Array | None:
@@ -22,3 +26,28 @@ def normalised_start(start: Array | None, terminal: Array, dtype: jnp.dtype) -> 
         return weights / weights.sum(), jnp.array(True)
     valid = inputs.is_distribution(start)
     return finite(start) / jnp.where(valid, finite(start).sum(), 1), valid
+
+
+def start_value(mdp: Model, value: ArrayLike, *, start: ArrayLike | None = None) -> Array:
+    """The mean of `value[..., S]` at the first state. An infinite value where no episode starts counts for nothing.
+
+    Args:
+        start: As for `occupancy`.
+
+    Example:
+        >>> jaxdp.start_value(jaxdp.problems.forest(), [1, 3, -jnp.inf], start=[0.5, 0.5, 0])
+        Array(2., dtype=float32)
+    """
+    checks.require_model(mdp)
+    values = inputs.as_array("value", value)
+    inputs.require_shape("value", values, (*values.shape[:-1], mdp.n_states), "[..., S]")
+    terminal = np.zeros(mdp.n_states, bool) if mdp.terminal is None else mdp.terminal
+    return _mean(checked_start(mdp, start), terminal, values, dtype=inputs.float_dtype(value, jnp.zeros(0, mdp.dtype)))
+
+
+@compiled("dtype")
+def _mean(start: Array | None, terminal: Array, value: Array, *, dtype: jnp.dtype) -> Array:
+    weights, valid = normalised_start(start, terminal, dtype)
+    weights, value = jnp.broadcast_to(weights, value.shape), value.astype(dtype)
+    infinite = jnp.where(is_nonzero(weights) & jnp.isinf(value), lax.stop_gradient(value), 0).sum(-1)
+    return nan_unless(valid, (weights * jnp.where(jnp.isinf(value), 0, value)).sum(-1) + infinite)

@@ -8,8 +8,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from jaxdp import graph
 from jaxdp.analysis.start import checked_start, normalised_start
+from jaxdp.graph import chains
 from jaxdp.linear import checked as linear
 from jaxdp.linear import regeneration
 from jaxdp.linear.chain import Chain
@@ -126,7 +126,7 @@ def _unless_failed(mdp: Model, result: Array, status: Array) -> Array:
         Status.MAX_ITER: "the linear solve did not finish. Raise max_iter.",
         Status.PRECISION: "rounding keeps the linear solve from the accuracy needed, or a way out of a closed class is "
         "too unlikely to compute with. If the chain mixes very slowly, "
-        f"jaxdp.to_dense allows a direct solve, which that does not harm. {more_precision(result.dtype)}",
+        f"jaxdp.to_dense allows a direct solve, which that does not harm. {more_precision(result.dtype, '')}",
         Status.UNBOUNDED: "at a discount of 1 some states are visited for ever. Mark where episodes end in "
         "`terminal`, give a horizon, or use stationary_distribution.",
         Status.INVALID: "the model's `start` is no distribution.",
@@ -176,7 +176,7 @@ def _chain(
 def _is_left(chain: Chain, classes: Array, active: Array) -> Array:
     """Whether a class has a way out that the graph search missed, as too small to tell from rounding or from 0."""
     pairs = is_nonzero(as_weights(chain.policy, chain.prepared.R)) & (classes >= 0)[:, None] & active
-    return chain.prepared.moves_far(2 * (classes + 1), pairs)
+    return chain.prepared.far_pairs(2 * (classes + 1), pairs).any()
 
 
 @compiled("may_be_one")
@@ -195,11 +195,11 @@ def _occupancy(
     verdict = jnp.array(Status.CONVERGED)
     if may_be_one:
         constant, episodic = lax.stop_gradient(chain), valid & (chain.discount.complement == 0)
-        classes = graph.recurrent_classes(constant, episodic)
+        classes = chains.recurrent_classes(constant, episodic)
         paying = policy_mean(chain.prepared.R, chain.policy) != 0
         alone = jax.ops.segment_sum(jnp.ones_like(classes), classes, len(classes)) == 1
         endless = (classes >= 0) & (paying | ~alone)
-        doomed = graph.Search(constant).leading_to(endless, endless.any())
+        doomed = chains.Search(constant).leading_to(endless, endless.any())
         verdict = jnp.where((doomed & (start > 0)).any(), Status.UNBOUNDED, verdict)
         verdict = jnp.where(_is_left(constant, classes, episodic), Status.PRECISION, verdict)
         chain = chain.changed(ended=chain.ended | (classes >= 0))
@@ -244,7 +244,7 @@ def _finite_occupancy(
 def _classes(chain: Chain, options: _Options, valid: Array) -> tuple[Array, _Options, Array | bool]:
     """The recurrent classes; the options with what finding them showed; and whether their `init` is now the answer."""
     if chain.plan.linear != "krylov":  # With a direct solve, the general way is as fast.
-        return graph.recurrent_classes(chain, valid), options, False
+        return chains.recurrent_classes(chain, valid), options, False
     (tol, max_iter, init), dtype, tried = options, chain.dtype, valid & ~chain.ended.any()
     # Float32 cannot meet this default, so its answer goes on to be refined.
     acceptable = jnp.asarray(linear_accuracy(jnp.float64) if tol is None else tol, dtype)
@@ -258,8 +258,8 @@ def _classes(chain: Chain, options: _Options, valid: Array) -> tuple[Array, _Opt
         tried * jnp.minimum(max_iter, chain.plan.sweep_budget).astype(jnp.int32),
     )
     single = found.error < jnp.inf
-    one = jnp.where(graph.Search(chain).reached_from(found.recurrent, single), 0, -1).astype(jnp.int32)
-    classes = loop.when(valid & ~single, lambda _: graph.recurrent_classes(chain, valid & ~single), one)
+    one = jnp.where(chains.Search(chain).reached_from(found.recurrent, single), 0, -1).astype(jnp.int32)
+    classes = loop.when(valid & ~single, lambda _: chains.recurrent_classes(chain, valid & ~single), one)
     start = jnp.where(tried, found.x, jnp.nan if init is None else init)  # NaN is a cold start.
     return classes, _Options(tol, max_iter - found.steps, start), found.error <= acceptable
 

@@ -5,13 +5,13 @@ from typing import ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxdp.models.base import Differences, Model, RowSums
 from jaxdp.models.discount import Discount
-from jaxdp.models.policy import Policy, mean_size, policy_mean
+from jaxdp.models.policy import Policy, as_weights, mean_size, policy_mean
 from jaxdp.models.prepared import Prepared, prepare
-from jaxdp.numerics.arrays import is_float, pick, roundoff
+from jaxdp.numerics.arrays import is_float, is_nonzero, pick, roundoff
 from jaxdp.numerics.records import Record
 from jaxdp.plan import Plan
 
@@ -76,6 +76,13 @@ class Backup(Record, ABC):
 
     def value(self, q: Float[Array, "S A"]) -> Float[Array, " S"]:
         return self.apply(q)[0]
+
+    def avoiding(self, q: Float[Array, "S A"], doomed: Bool[Array, "S A"]) -> tuple[Array, Bool[Array, " S"]]:
+        """q with -inf for the doomed pairs, and the states that cannot do without one. Those get 0 for each action."""
+        available = q != -jnp.inf
+        used = available if self.adapts else is_nonzero(as_weights(self.policy(q), q))
+        dead = (used & doomed).any(1) & ~(self.adapts & (used & ~doomed).any(1))
+        return jnp.where(available & dead[:, None], 0, jnp.where(doomed, -jnp.inf, q)), dead
 
     def log_policy(self, q: Float[Array, "S A"]) -> Float[Array, "S A"] | None:
         """What a `Solution` reports under that name."""

@@ -62,7 +62,7 @@ class Average(Problem):
     def rebased(self, values: Values) -> Values:
         return values
 
-    def regular_chain(self, policy: Policy, v: Array) -> Chain:
+    def regular_chain(self, policy: Policy, v: Array, fresh: Array) -> Chain:
         return self.chain(policy, v).changed(
             discount=self.discount.at_most(plan.average_complement(roundoff(self.dtype)))
         )

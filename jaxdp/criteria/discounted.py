@@ -47,6 +47,7 @@ def solve(
     mdp: Model,
     gamma: ArrayLike,
     *,
+    terminal_value: ArrayLike | None = None,
     tol: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
     init: ArrayLike | None = None,
@@ -62,10 +63,11 @@ def solve(
     Args:
         mdp: Any kind of model.
         gamma: The discount, in [0, 1]. At 1 the value is the expected total reward, over the policies that end
-            or come to idle where nothing is paid.
+            or come to idle where nothing is paid. It is -inf where every policy risks losing without limit.
+        terminal_value: `[S]`, what each terminal state is worth, in place of 0. The other entries are ignored.
         tol: The largest `error_bound` to accept. By default the solve goes about as far as the dtype allows.
         max_iter: The most rounds of the outer loop. The default never cuts off a healthy solve.
-        init: `[S]`, values to start from. If any is not finite, the start is cold.
+        init: `[S]`, values to start from. If any is not finite, dead ends aside, the start is cold.
         history: How many of the first iterations to record in `solution.history`.
         progress: Whether to show a progress bar. This puts a host callback in the program.
         allow_unconverged: Whether `MAX_ITER` and `PRECISION` return the last iterate and its true bound.
@@ -80,13 +82,15 @@ def solve(
         >>> jaxdp.solve(jaxdp.problems.forest(), 0.9).value.round()
         Array([26., 29., 33.], dtype=float32)
     """
-    return solve_with(mdp, Maximum(), gamma, Options(tol, max_iter, init, history, progress, allow_unconverged))
+    options = Options(tol, max_iter, init, history, progress, allow_unconverged, terminal_value)
+    return solve_with(mdp, Maximum(), gamma, options)
 
 
 def value_iteration(
     mdp: Model,
     gamma: ArrayLike,
     *,
+    terminal_value: ArrayLike | None = None,
     tol: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
     init: ArrayLike | None = None,
@@ -103,7 +107,7 @@ def value_iteration(
         >>> jaxdp.value_iteration(jaxdp.problems.forest(), 0.9).policy
         Array([0, 0, 0], dtype=int32)
     """
-    options = Options(tol, max_iter, init, history, progress, allow_unconverged)
+    options = Options(tol, max_iter, init, history, progress, allow_unconverged, terminal_value)
     return solve_with(mdp, Maximum(), gamma, options, by_backups)
 
 
@@ -113,6 +117,7 @@ def policy_iteration(
     *,
     sweeps: ArrayLike | None = None,
     init_policy: ArrayLike | None = None,
+    terminal_value: ArrayLike | None = None,
     tol: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
     init: ArrayLike | None = None,
@@ -133,7 +138,7 @@ def policy_iteration(
         Array([0, 0, 0], dtype=int32)
     """
     first = None if init_policy is None else checked_policy(mdp, init_policy)
-    options = Options(tol, max_iter, init, history, progress, allow_unconverged, sweeps, first)
+    options = Options(tol, max_iter, init, history, progress, allow_unconverged, terminal_value, sweeps, first)
     return solve_with(mdp, Maximum(), gamma, options, None if sweeps is None else modified_policy_iteration.run)
 
 
@@ -143,6 +148,7 @@ def evaluate(
     gamma: ArrayLike,
     *,
     method: Literal["auto", "direct", "iterative"] = "auto",
+    terminal_value: ArrayLike | None = None,
     tol: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
     init: ArrayLike | None = None,
@@ -164,5 +170,5 @@ def evaluate(
     """
     if method not in _EVALUATION:
         raise ValueError(f"method must be one of {list(_EVALUATION)}, but is {method!r}.")
-    options = Options(tol, max_iter, init, history, progress, allow_unconverged)
+    options = Options(tol, max_iter, init, history, progress, allow_unconverged, terminal_value)
     return solve_with(mdp, Expectation(checked_policy(mdp, policy)), gamma, options, _EVALUATION[method])

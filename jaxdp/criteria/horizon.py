@@ -12,11 +12,12 @@ from jaxdp import bounds, plan
 from jaxdp.backups.base import Backup
 from jaxdp.backups.maximum import Maximum
 from jaxdp.backups.soft import SoftMaximum
-from jaxdp.models import checks, inputs, shortlist
+from jaxdp.methods.problem import Blame, Cause
+from jaxdp.models import checks, inputs, shortlist, terminal_values
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
 from jaxdp.models.prepared import plan_for
-from jaxdp.numerics.arrays import extremes, is_traced, largest, roundoff, two_sum
+from jaxdp.numerics.arrays import extremes, first_largest, is_traced, largest, roundoff, two_sum
 from jaxdp.numerics.autodiff import finite, overwrite
 from jaxdp.numerics.memory import require_memory
 from jaxdp.numerics.sharding import compiled
@@ -31,6 +32,7 @@ def backward_induction(
     horizon: int,
     rewards: ArrayLike | None = None,
     final_value: ArrayLike | None = None,
+    terminal_value: ArrayLike | None = None,
     temperature: ArrayLike | None = None,
 ) -> Solution:
     """The optimum over T steps: v[t](s) = max_a rewards[t](s, a) + gamma * E[v[t + 1](s')].
@@ -40,7 +42,9 @@ def backward_induction(
         gamma: The discount, in [0, 1].
         horizon: T, the number of decisions.
         rewards: `[T, S, A]`, in place of the model's. Its unavailable actions stay so, and `-inf` adds more.
-        final_value: `[S]`, what each state is worth at the end. The default is 0, as it always is if terminal.
+        final_value: `[S]`, what each state is worth at the end. The default is 0. -inf rules a state out, and
+            so makes every state that cannot be sure to avoid it worth -inf.
+        terminal_value: `[S]`, what each terminal state is worth at any time, in place of 0.
         temperature: If given, the maximum is soft, as in `solve_soft`.
 
     Returns:
@@ -56,7 +60,13 @@ def backward_induction(
     checks.require_model(mdp)
     T, S, A = inputs.count("horizon", horizon, least=0), mdp.n_states, mdp.n_actions
     # Under `jit` the tables over actions are dropped if nothing reads them.
-    tables = 0 if is_traced(mdp, gamma, rewards, final_value, temperature) else 1 if temperature is None else 3
+    tables = (
+        0
+        if is_traced(mdp, gamma, rewards, final_value, terminal_value, temperature)
+        else 1
+        if temperature is None
+        else 3
+    )
     tables -= tables > 0 and shortlist.spares_tables(mdp)
     size = T * (S * (tables * A + 3) + 1) * mdp.dtype.itemsize
     require_memory(size, f"A solution for {T:,} steps of {S:,} states", "Use solve for a long horizon.", mdp)
@@ -66,16 +76,15 @@ def backward_induction(
     if final_value is not None:
         final_value = inputs.values("final_value", final_value, S)
     backup = Maximum() if temperature is None else SoftMaximum.at(temperature)
-    solution, faults = _induct(
-        mdp, mdp._checked, plan_for(mdp), backup, Discount.of(gamma), rewards, final_value, horizon=T
-    )
+    given = rewards, final_value, terminal_values.checked(mdp, terminal_value)
+    solution, faults, blame = _induct(mdp, mdp._checked, plan_for(mdp), backup, Discount.of(gamma), *given, horizon=T)
     if not is_traced(faults):
         step, state = faults.tolist()
         if step == T:
-            raise ValueError(f"final_value[{state}] is not finite. To rule a state out, give it a large cost.")
+            raise ValueError(f"final_value[{state}] is NaN or +inf. It must be finite, or -inf to rule the state out.")
         if step >= 0 and rewards is not None:
             raise ValueError(f"rewards[{step}, {state}] holds NaN or +inf, or leaves the state no available action.")
-    raise_if_failed(solution, mdp)
+    raise_if_failed(solution, mdp, blame)
     return solution
 
 
@@ -88,9 +97,10 @@ def _induct(
     discount: Discount,
     rewards: Array | None,
     final_value: Array | None,
+    terminal_value: Array | None,
     *,
     horizon: int,
-) -> tuple[Solution, Array]:
+) -> tuple[Solution, Array, Blame]:
     spared = shortlist.spares_tables(model)
     # Where tables fit, rewards are computed once for all the steps.
     chosen = dataclasses.replace(chosen, every_action=rewards is not None or not spared)
@@ -101,9 +111,8 @@ def _induct(
     discount, valid = discount.cast(dtype)
     gamma, complement = discount
     backup, allowed = backup.bind(prepared)
-    final = jnp.where(
-        terminal, 0, jnp.zeros(model.n_states, dtype) if final_value is None else final_value.astype(dtype)
-    )
+    own = jnp.zeros(model.n_states, dtype) if terminal_value is None else terminal_values.own(model, terminal_value)
+    final = jnp.where(terminal, own, 0 if final_value is None else final_value.astype(dtype))
     if rewards is not None:
         prepared = prepared._replace(reward_error=None)
 
@@ -114,14 +123,18 @@ def _induct(
 
     @jax.checkpoint
     def step(carry: tuple[Array, ...], R: Array | None) -> tuple[tuple[Array, ...], tuple]:
-        centred, offset, offset_low, bound = carry
-        now = shortlist.greedy(model, centred, gamma) if searches else prepared
+        centred, offset, offset_low, bound, dead = carry
+        marked = jnp.where(dead, -jnp.inf, centred)
+        now = shortlist.greedy(model, shortlist.searchable(marked), gamma) if searches else prepared
         R = now.R if R is None else jnp.where(now.live, R.astype(dtype), jnp.where(terminal[:, None], 0, -jnp.inf))
         bad = ~(R < jnp.inf).all(1) | (R == -jnp.inf).all(1) | (searches and ~now.valid())
         q = overwrite(R, bad[:, None], 0.0) + backup.future(now, discount, centred)
+        if final_value is not None:
+            q, dead = backup.avoiding(q, now.doomed(marked, gamma))
         policy = backup.policy(q)
-        value = backup.earned(q, policy)
-        constant = lax.stop_gradient((now, backup, centred, q, value))
+        best = backup.earned(q, policy)
+        value = best if terminal_value is None else best + own
+        constant = lax.stop_gradient((now, backup, centred, q, best))
         rounding = bounds.backup_rounding(constant[0], bounds.span(*constant), after=largest(constant[-1]))
         shift = centre(value, gamma * offset)
         # The offset is a long sum, so it is compensated, and discounted by way of 1 - gamma.
@@ -132,18 +145,25 @@ def _induct(
         bound = lax.stop_gradient(gamma) * bound + rounding
         # What rewards that cancel within an action can add.
         noise = zero if now.reward_error is None else lax.stop_gradient(now.reward_error).max()
-        answers = value - shift + total, shortlist.taken(now, policy), None if spared else q - value[:, None]
+        answers = (
+            jnp.where(dead, -jnp.inf, value - shift + total),
+            shortlist.taken(now, policy),
+            None if spared else q - best[:, None],
+        )
         outputs = (*answers, backup.log_policy(q), bound, noise, bad)
-        return (value - shift, total, low, bound), outputs
+        return (jnp.where(dead, 0, value - shift), total, low, bound, dead), outputs
 
     zero = jnp.zeros((), dtype)
-    offset = centre(finite(final), zero)
-    start = (finite(final) - offset, offset, zero, 2 * u * largest(lax.stop_gradient(finite(final))))
+    dead = final == -jnp.inf
+    last = jnp.where(dead, 0, finite(final))
+    offset = centre(last, zero)
+    start = (last - offset, offset, zero, 2 * u * largest(lax.stop_gradient(last)), dead)
     value, policy, advantage, log_policy, errors, noise, bad = lax.scan(step, start, rewards, horizon, reverse=True)[1]
     value = jnp.concatenate([value, final[None]])
-    bad = jnp.concatenate([bad, ~jnp.isfinite(final)[None]])
-    valid &= allowed & (searches or prepared.valid()) & ~bad.any()
-    size = largest(lax.stop_gradient(value))
+    bad = jnp.concatenate([bad, ~(final < jnp.inf)[None]])
+    valid &= allowed & (searches or prepared.valid()) & ~bad.any() & terminal_values.valid(model, terminal_value)
+    sizes = jnp.abs(jnp.where(value == -jnp.inf, 0, lax.stop_gradient(value)))
+    size = largest(sizes)
     bound = bounds.rounded_up(
         errors.max(initial=0) + 4 * u * size, jnp.where(size > 0, float(horizon), 0).astype(dtype)
     )
@@ -156,4 +176,5 @@ def _induct(
     solution = Solution(value, policy, advantage, bound, jnp.int32(horizon), status, log_policy=log_policy)
     first_bad = jnp.argmax(bad.any(1))
     faults = jnp.where(bad.any(), jnp.stack([first_bad, jnp.argmax(bad[first_bad])]), -1)
-    return blanked_unless(ok, solution, (prepared.inputs, gamma, backup, rewards, final)), faults
+    blame = Blame(first_largest(sizes[0]), jnp.int32(Cause.ROUNDING))
+    return blanked_unless(ok, solution, (prepared.inputs, gamma, backup, rewards, last)), faults, blame

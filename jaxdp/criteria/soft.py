@@ -14,6 +14,7 @@ def solve_soft(
     gamma: ArrayLike,
     *,
     temperature: ArrayLike = 1.0,
+    terminal_value: ArrayLike | None = None,
     tol: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
     init: ArrayLike | None = None,
@@ -38,5 +39,5 @@ def solve_soft(
         >>> jaxdp.solve_soft(jaxdp.MDP([[[1], [1]]], [[0, 0]]), 0.9).policy
         Array([[0.5, 0.5]], dtype=float32)
     """
-    options = Options(tol, max_iter, init, history, progress, allow_unconverged)
+    options = Options(tol, max_iter, init, history, progress, allow_unconverged, terminal_value)
     return solve_with(mdp, SoftMaximum.at(temperature), gamma, options)

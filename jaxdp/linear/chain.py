@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
-from jaxdp.models.base import Map, Model
+from jaxdp.models.base import Entries, Map, Model
 from jaxdp.models.discount import Discount
 from jaxdp.models.evaluation import without_noise
 from jaxdp.models.policy import Policy, policy_mean, restricted
@@ -31,6 +31,8 @@ class Chain:
     """Whether to solve for relative values and a gain, as `system.py` explains. No state may then end."""
     classes: Int[Array, " S"] | None = None
     """If given, each state's recurrent class, or -1. Each class then has its own gain."""
+    jumps: Int[Array, " S"] | None = None
+    """If given, the state to which each moves for certain in place of its action, or -1."""
     singular: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether the chain may be `relative` at a discount of exactly 1."""
 
@@ -45,9 +47,25 @@ class Chain:
     def dtype(self) -> jnp.dtype:
         return self.prepared.R.dtype
 
+    @property
+    def in_band(self) -> Array:
+        return self.prepared.in_band if self.jumps is None else self.prepared.in_band & (self.jumps < 0).all()
+
     def rows(self) -> Model:
         """The one-action model."""
         return restricted(self.prepared, self.policy, self.ended)
+
+    def matrix(self) -> Float[Array, "S S"]:
+        P, jumps = self.rows()._matrix()[:, 0], self.jumps
+        return P if jumps is None else jnp.where(jumps[:, None] < 0, P, jumps[:, None] == jnp.arange(len(P))[None])
+
+    def entries(self) -> Entries:
+        state, next_state, prob = listed = self.rows()._entries()
+        if (jumps := self.jumps) is None:
+            return listed
+        own = Entries(state, next_state, jnp.where(take(jumps, state) < 0, prob, 0))
+        added = Entries(jnp.arange(len(jumps), dtype=jnp.int32), jumps, (jumps >= 0).astype(prob.dtype))
+        return jax.tree.map(jnp.append, own, added)
 
     def restricts(self, batched: Any = None) -> bool:
         """Whether to copy the policy's rows out, given which of the chain's leaves vary over a batch."""
@@ -63,6 +81,13 @@ class Chain:
 
     def transition(self, transposed: bool = False, batched: Any = None) -> Map:
         """The map x -> P x or its transpose, in its fastest form."""
+        if (jumps := self.jumps) is not None:
+            step = self.changed(jumps=None).transition(False, batched)
+
+            def jumping(x: Array) -> Array:
+                return jnp.where(jumps < 0, step(x), take(x, jumps))
+
+            return (lambda y: transpose(jumping, y)(y)) if transposed else jumping
         if self.restricts(batched):
             return self.rows()._transition(transposed)
         return (lambda y: transpose(self.by_backup, y)(y)) if transposed else self.by_backup

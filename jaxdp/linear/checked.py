@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp import plan
-from jaxdp.linear import corrections, direct, sweeps
+from jaxdp.linear import corrections, direct, sparse, sweeps
 from jaxdp.linear.chain import Chain, working_bytes
 from jaxdp.linear.corrections import Goal, Result
 from jaxdp.linear.system import System
 from jaxdp.numerics import loop
-from jaxdp.numerics.arrays import largest, maxima, roundoff, shapes_of
+from jaxdp.numerics.arrays import largest, maxima, roundoff, select, shapes_of
 from jaxdp.numerics.autodiff import transpose
 from jaxdp.numerics.batching import knowing_batch, where_needed
 from jaxdp.numerics.memory import MAX_INDEX
@@ -76,19 +76,31 @@ def _directly(transposed: bool, task: _Task, so_far: Result) -> Result:
     return loop.iterate(again, (start, start.error, jnp.array(False)), until=lambda state: state[2])[0]
 
 
+def _on_host(transposed: bool, task: _Task, so_far: Result, needed: Array) -> Result:
+    chain, b, mass, goal = task
+    x, gain, solved = sparse.solve(chain, b, mass, needed, transposed=transposed, checked=True)
+    last = System(chain, transposed).attempt(b, x, so_far.steps + 1)[0]
+    ok, error = (
+        solved & last.within(plan.RESIDUAL_NOISE, goal.residual),
+        plan.RESIDUAL_AIM * roundoff(b.dtype) * last.size,
+    )
+    return Result(x, jnp.zeros_like(gain) if transposed else gain, last.residual, error, last.steps, ok)
+
+
 @partial(jax.jit, static_argnums=0)  # So that `where_needed` traces it once.
 def _finish(transposed: bool, needed: Array, result: Result, task: _Task) -> Result:
     chain, method = task.chain, task.chain.plan.linear
-    factors = jnp.asarray(method == "dense" or chain.prepared.in_band)
-
-    def iteratively(so_far: Result) -> Result:
-        goal = task.goal._replace(max_steps=(needed & ~factors) * task.goal.max_steps)
-        return corrections.solve(System(chain, transposed), task.b, task.mass, goal, so_far)
-
     directly = partial(_directly, transposed, task)
+    if method == "dense":
+        return directly(result)
     if method == "banded":
-        return loop.when(needed & ~factors, iteratively, loop.when(needed & factors, directly, result))
-    return directly(result) if method == "dense" else iteratively(result)
+        result, needed = loop.when(needed & chain.in_band, directly, result), needed & ~chain.in_band
+    if chain.plan.host:
+        factored = _on_host(transposed, task, result, needed)
+        result, needed = select(factored.ok, factored, result), needed & ~factored.ok
+    goal = task.goal._replace(max_steps=needed * task.goal.max_steps)
+    iteratively = partial(corrections.solve, System(chain, transposed), task.b, task.mass, goal)
+    return loop.when(needed, iteratively, result) if method == "banded" or chain.plan.host else iteratively(result)
 
 
 @partial(jax.jit, static_argnames="transposed")

@@ -24,7 +24,7 @@ def factor(chain: Chain, complement: Array, step: Map | None = None) -> Map:
     """The inverse of I - (1 - complement) P, as a map. A band reads P by `step`, if that is given."""
     gamma, exits = 1 - complement, jnp.where(chain.ended, 1, complement)
     if chain.plan.linear == "dense":
-        matrix = dense.inverse(gamma * chain.rows()._matrix()[:, 0], exits)
+        matrix = dense.inverse(gamma * chain.matrix(), exits)
         return lambda b: matmul(matrix, b)
     band, read = chain.prepared.model._band, step or chain.transition()
     assert band is not None

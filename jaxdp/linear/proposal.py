@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdp import plan
-from jaxdp.linear import dense, direct, krylov, sweeps
+from jaxdp.linear import dense, direct, krylov, sparse, sweeps
 from jaxdp.linear.chain import Chain
 from jaxdp.linear.system import System
 from jaxdp.numerics import loop
-from jaxdp.numerics.arrays import largest
+from jaxdp.numerics.arrays import largest, select
 from jaxdp.numerics.memory import MAX_INDEX
 
 
@@ -25,22 +25,30 @@ def propose(chain: Chain, b: Array, target: Array) -> Correction:
     needed = (size > 0) & (size < jnp.inf)
     scale = jnp.where(needed, size, 1)
     task = chain, b / scale, jnp.maximum(target / scale, plan.STEP_ACCURACY)
-    result = Correction(jnp.zeros_like(b), jnp.zeros_like(size))
+    result = Correction(jnp.zeros_like(b), _gains(chain, jnp.zeros_like(b)))
     if method in ("sweeps", "dense") and chain.plan.trial_sweeps:
         result, swept = _by_sweeps(*task, needed)
         needed &= ~swept
     if method == "dense":
         result = loop.when(needed, lambda _: _by_matrix(*task), result)
     if method == "banded":
-        result = loop.when(needed & chain.prepared.in_band, lambda _: _by_band(*task), result)
-        needed &= ~chain.prepared.in_band
+        result = loop.when(needed & chain.in_band, lambda _: _by_band(*task), result)
+        needed &= ~chain.in_band
+    if chain.plan.host:
+        x, gain, solved = sparse.solve(*task[:2], 0 * b, needed, transposed=False, checked=False)
+        result, needed = select(solved, Correction(x, _gains(chain, gain)), result), needed & ~solved
     if method in ("banded", "krylov"):
         result = loop.when(needed, lambda _: _by_krylov(*task, needed), result)
     return Correction(scale * result.values, scale * result.gain)
 
 
+def _gains(chain: Chain, by_state: Array) -> Array:
+    """One number, unless the chain has classes."""
+    return by_state[0] if chain.classes is None else by_state
+
+
 def _with_gain(system: System, b: Array, x: Array) -> Correction:
-    return Correction(x, system.chain.average(b - system.apply(x))[0])
+    return Correction(x, _gains(system.chain, system.chain.average(b - system.apply(x))))
 
 
 def _by_sweeps(chain: Chain, b: Array, target: Array, active: Array) -> tuple[Correction, Array]:
@@ -56,11 +64,11 @@ def _by_krylov(chain: Chain, b: Array, target: Array, active: Array) -> Correcti
 
 def _by_band(chain: Chain, b: Array, target: Array) -> Correction:
     last, gain = direct.solve(System(chain), direct.init(chain), b, jnp.zeros_like(b), target)
-    return Correction(last.x, gain[0])
+    return Correction(last.x, _gains(chain, gain))
 
 
 def _by_matrix(chain: Chain, b: Array, _: Array) -> Correction:
     gamma, complement = chain.discount
-    x = dense.solve(gamma * chain.rows()._matrix()[:, 0], jnp.where(chain.ended, 1, complement), b)
+    x = dense.solve(gamma * chain.matrix(), jnp.where(chain.ended, 1, complement), b)
     offset = chain.average(x)
-    return Correction(x - offset, complement * offset[0])
+    return Correction(x - offset, complement * _gains(chain, offset))

@@ -10,10 +10,10 @@ from jaxtyping import Float
 from jaxdp import bounds, plan
 from jaxdp.bounds import Span
 from jaxdp.methods.log import Log
-from jaxdp.methods.problem import Estimate, Limits, Problem
+from jaxdp.methods.problem import Blame, Cause, Estimate, Limits, Problem
 from jaxdp.models.base import Model
 from jaxdp.models.policy import Policy, mean_size
-from jaxdp.numerics.arrays import is_float, maxima, roundoff, typical
+from jaxdp.numerics.arrays import first_largest, is_float, maxima, roundoff, typical
 
 
 class Progress(NamedTuple):
@@ -108,7 +108,8 @@ class Stop:
         good = _at_full_accuracy(problem, last) if tol is None else bounds.rounded_up(error, problem.horizon) <= tol
         cut_short = ~good & ~self._settled(last) & (log.iterations >= max_iter)
         values = last.values, jnp.zeros_like(last.values), problem.span_gain(last.span)
-        return Estimate(*values, last.q - last.values[:, None], last.policy, error, log, cut_short, no), good
+        blame = Blame(first_largest(jnp.abs(last.values - last.before)), jnp.int32(Cause.ROUNDING))
+        return Estimate(*values, last.q - last.values[:, None], last.policy, error, log, cut_short, no, blame), good
 
 
 def _at_full_accuracy(problem: Problem, last: Iterate) -> Array:

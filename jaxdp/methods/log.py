@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdp.numerics.host import has_host
+
 _bars: list[Any] = []
 _lock = threading.Lock()
 
@@ -28,13 +30,11 @@ def _show(iterations: Any, bound: Any, shown: Any, last: Any) -> None:
 
 def require_host() -> None:
     """Raises ValueError if JAX has no CPU device, through which a running program reports its progress."""
-    try:
-        jax.local_devices(backend="cpu")
-    except RuntimeError as error:
+    if not has_host():
         raise ValueError(
             "progress=True needs JAX's CPU backend, which JAX_PLATFORMS leaves out. Add it, as in "
             "JAX_PLATFORMS=cuda,cpu, or use history=n instead."
-        ) from error
+        )
 
 
 @jax.tree_util.register_dataclass

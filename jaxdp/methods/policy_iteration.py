@@ -26,7 +26,7 @@ def init(task: Task) -> Round:
 
 def step(problem: Problem, task: Task, last: Round) -> Round:
     # Policy evaluation: (I - gamma P) correction = residual.
-    chain = problem.regular_chain(last.policy, last.values.high)
+    chain = problem.regular_chain(last.policy, last.values.high, fresh=last.progress.excess == jnp.inf)
     correction = propose(chain, last.residual, last.progress.target)
     values = rounds.corrected(problem, task, last, correction)
 

@@ -1,6 +1,7 @@
 """The Bellman equation that methods solve, the limits that they work to, and their running answer."""
 
-from typing import ClassVar, NamedTuple, Self
+import enum
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -27,6 +28,23 @@ class Limits(NamedTuple):
     """How many backups evaluate each policy, if the user said."""
 
 
+class Cause(enum.IntEnum):
+    ROUNDING = 0
+    EARNS = 1
+    """The state is on a cycle that gains."""
+    CANCELS = 2
+    """It is in a trap whose rewards do not lose on the whole."""
+    NO_END = 3
+    """It is a dead end, and so are all the others."""
+
+
+class Blame(NamedTuple):
+    """For the message, if a solve fails."""
+
+    state: Array
+    cause: Array
+
+
 class Estimate(NamedTuple):
     """What one stage of a solve hands to the next."""
 
@@ -42,6 +60,7 @@ class Estimate(NamedTuple):
     """Whether `max_iter` ran out."""
     unbounded: Array
     """Whether some value was found to be infinite or undefined."""
+    blame: Blame
 
 
 class Doubt(NamedTuple):
@@ -53,8 +72,6 @@ class Doubt(NamedTuple):
     """The largest residual, with its noise."""
     floor: Array
     """A gain that counts as nothing."""
-    after_backups: Array
-    """Whether the policy is the greedy one of plain backups, whose rounding chose among tied actions."""
 
 
 class Choice(NamedTuple):
@@ -64,7 +81,10 @@ class Choice(NamedTuple):
     gain: Float[Array, " S"]
     refused: Bool[Array, " S"]
     """The states whose best action was refused, since the episode would then never end."""
-    unbounded: Array
+    unbounded: Array | bool = False
+    """Whether such an action's cycle surely gains."""
+    futile: Array | bool = False
+    """Whether the run is not worth many more rounds."""
 
 
 class Problem(Record):
@@ -110,6 +130,10 @@ class Problem(Record):
     def finish_unless_episodic(self, limits: Limits, start: Estimate, active: Array) -> Estimate:
         """The same, without the code for a discount of 1."""
         return self.finish(limits, start, active)
+
+    def take_survey(self, active: Array) -> Any:
+        """If it `may_be_episodic`, what the graph decides. The problem keeps that as its field `survey`."""
+        raise NotImplementedError
 
     def for_search(self) -> Self:
         """The problem that the loops see. Derivatives are taken of the original."""
@@ -175,7 +199,7 @@ class Problem(Record):
 
     def improve(self, found: Advantages, policy: Policy, doubt: Doubt) -> Choice:
         policy, gain = self.backup.improve(found.advantage, found.noise, policy, doubt.unrefined)
-        return Choice(policy, gain, jnp.zeros_like(self.ended), jnp.array(False))
+        return Choice(policy, gain, jnp.zeros_like(self.ended))
 
     def rebased(self, values: Values) -> Values:
         """The same values with the one nearest 0 as their offset, so that the offset swamps none of them."""
@@ -191,8 +215,11 @@ class Problem(Record):
         linearised = self.backup.linearised(self.prepared, self.discount, v)
         return Chain(linearised, policy, self.ended, self.discount, self.relative)
 
-    def regular_chain(self, policy: Policy, v: Array) -> Chain:
-        """With a slight extra discount, so that any policy's system can be solved. That slows refinement a little."""
+    def regular_chain(self, policy: Policy, v: Array, fresh: Array) -> Chain:
+        """With a slight extra discount, so that any policy's system can be solved. That slows refinement a little.
+
+        A `fresh` policy has not been evaluated before.
+        """
         return self.chain(policy, v).changed(
             discount=self.discount.at_most(plan.least_complement(roundoff(self.dtype)))
         )

@@ -11,9 +11,9 @@ from jaxdp import plan
 from jaxdp.bounds import Advantages, Values
 from jaxdp.linear.proposal import Correction
 from jaxdp.methods.log import Log
-from jaxdp.methods.problem import Choice, Doubt, Estimate, Limits, Problem
+from jaxdp.methods.problem import Blame, Cause, Choice, Doubt, Estimate, Limits, Problem
 from jaxdp.models.policy import Policy, policy_mean
-from jaxdp.numerics.arrays import maxima, roundoff, typical
+from jaxdp.numerics.arrays import first_largest, maxima, roundoff, typical
 
 
 class Task(NamedTuple):
@@ -94,11 +94,11 @@ class Progress(NamedTuple):
 
         new_policy = (self.rounds == 0) | (gain > 0)
         refining = (evaluation.excess > negligible) & (evaluation.excess < plan.PROGRESS * self.excess)
-        doubtful = self.doubtful + ((gain > 0) & (gain <= plan.DOUBTFUL_GAIN * evaluation.noise))
+        doubtful = self.doubtful + ((gain > 0) & ((gain <= plan.DOUBTFUL_GAIN * evaluation.noise) | choice.futile))
         unbounded = choice.unbounded & task.seeks_cycles
         cycling = (doubtful > plan.DOUBTFUL_ROUNDS) | (self.rounds > len(answer) + plan.SPARE_ROUNDS)
         done = ~(new_policy | refining) | (residual_bound <= task.target)
-        done |= cycling | unbounded | ~jnp.isfinite(evaluation.excess)
+        done |= cycling | unbounded | (~jnp.isfinite(evaluation.excess) & (self.rounds > 0))
 
         # An iteration is one policy, so refining its values revises the record.
         bound = _bound(problem, values, found, residual_bound)
@@ -127,8 +127,13 @@ class Round(NamedTuple):
         bound = _bound(problem, values, self.found, maxima(self.residual_bounds)[0])
         advantage = self.found.advantage[:, : problem.prepared.R.shape[1]] - self.residual[:, None]
         bound = jnp.where(progress.rounds > 0, bound, jnp.inf)
-        outcome = progress.log, progress.cut_short, progress.unbounded
+        outcome = progress.log, progress.cut_short, progress.unbounded, self.blame()
         return Estimate(*values, advantage, self.policy, bound, *outcome)
+
+    def blame(self) -> Blame:
+        """The state with the worst residual. If a cycle gains, that is where it was refused."""
+        cause = jnp.where(self.progress.unbounded, jnp.int32(Cause.EARNS), jnp.int32(Cause.ROUNDING))
+        return Blame(first_largest(self.residual_bounds), cause)
 
 
 def _bound(problem: Problem, values: Values, found: Advantages, residual_bound: Array) -> Array:
@@ -156,5 +161,4 @@ def assess(problem: Problem, task: Task, last: Round, correction: Correction, fo
     contraction = jnp.maximum(excess, 0) / before
     unrefined = jnp.where(contraction < plan.FAST_REFINEMENT, 2 * contraction * step, 0)
     unrefined = jnp.where(last.progress.rounds == 0, jnp.inf, unrefined)
-    after_backups = (last.progress.rounds == 0) & task.log.kept & (task.log.iterations > 0)
-    return Evaluation(excess, largest_noise, Doubt(unrefined, left + largest_noise, task.floor, after_backups))
+    return Evaluation(excess, largest_noise, Doubt(unrefined, left + largest_noise, task.floor))

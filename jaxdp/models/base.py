@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxdp.models.band import Band
 from jaxdp.models.pytree import Immutable
-from jaxdp.numerics.arrays import is_traced
+from jaxdp.numerics.arrays import is_nonzero, is_traced
 from jaxdp.numerics.autodiff import guarded, transpose
 from jaxdp.numerics.exporting import exportable
 from jaxdp.numerics.sharding import compiled
@@ -53,6 +53,26 @@ class Outcomes(NamedTuple):
     """None unless rewards depend on the outcome."""
 
 
+class Entries(NamedTuple):
+    """All transitions, as flat lists."""
+
+    pair: Int[Array, " n"]
+    """s * A + a."""
+    next_state: Int[Array, " n"]
+    prob: Float[Array, " n"]
+
+    @classmethod
+    def of(cls, table: Outcomes, pairs: Array | None = None) -> "Entries":
+        """From outcomes along the last axis. By default the other axes run over all the pairs."""
+        next_state, prob = jnp.broadcast_arrays(table.next_state, table.prob)
+        pairs = jnp.arange(prob.size // prob.shape[-1], dtype=jnp.int32) if pairs is None else pairs
+        return cls(jnp.repeat(pairs, prob.shape[-1]), next_state.ravel().astype(jnp.int32), prob.ravel())
+
+    def moves(self) -> tuple[Array, Array]:
+        """The pairs and the next states, with -1 for one that cannot occur."""
+        return self.pair, jnp.where(is_nonzero(self.prob), self.next_state, -1)
+
+
 class Model(Immutable, ABC):
     """A finite Markov decision process, without its discount.
 
@@ -67,7 +87,9 @@ class Model(Immutable, ABC):
     start: Float[Array, " S"] | None = None
     _reward: Any = None
     _band: Band | None = None
-    _common = ("_reward", "_band", "mask", "terminal", "start")
+    _payoff: Float[Array, " S"] | None = None
+    """What arriving in each state adds to the step's reward. Only a call with a `terminal_value` sets it."""
+    _common = ("_reward", "_band", "_payoff", "mask", "terminal", "start")
 
     def __repr__(self) -> str:
         try:
@@ -159,6 +181,14 @@ class Model(Immutable, ABC):
     def _outcomes(self, state: Array, action: Array) -> Outcomes | None:
         """The outcomes of one pair, if they can be listed."""
         return None
+
+    def _entries(self) -> Entries:
+        """Every outcome, if the `Structure` gives their number."""
+        raise NotImplementedError
+
+    def _edges(self, x: Float[Array, " S"]) -> Float[Array, "S A"]:
+        """`_expect`, in which a chance too small to compute with has some larger weight."""
+        return self._expect(x)
 
     def _numbered(self, start: Any) -> Any:
         """A start in which any state that is given by name is its index."""

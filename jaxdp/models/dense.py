@@ -12,7 +12,7 @@ from jaxtyping import Float
 from jaxdp.models import checks, inputs
 from jaxdp.models.base import Map, Outcomes
 from jaxdp.models.tabular import Tabular, Term, sum_outcomes
-from jaxdp.numerics.arrays import eagerly_if_concrete, matmul, pick
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_nonzero, matmul, pick
 from jaxdp.numerics.autodiff import finite
 from jaxdp.plan import Structure
 
@@ -87,6 +87,9 @@ class MDP(Tabular):
 
     def _expect(self, v: Array) -> Array:
         return matmul(self.P, v)
+
+    def _edges(self, x: Array) -> Array:
+        return jnp.where(is_nonzero(self.P), x[None, None], 0).sum(-1)
 
     def _transition(self, transposed: bool) -> Map:
         P = self.P[:, 0]  # Dropping the axis inside a loop costs XLA a copy.

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxdp import plan
 from jaxdp.models import checks, inputs
-from jaxdp.models.base import Model, Outcomes
+from jaxdp.models.base import Entries, Model, Outcomes
 from jaxdp.models.functions import Builtin, Function, Lifted, as_given, as_params, lift, without_nan
 from jaxdp.models.sparse import SparseMDP, set_band
 from jaxdp.models.tabular import Tabular, Term, block_width, expect_one_by_one, suits_one_by_one, sum_outcomes
@@ -212,7 +212,11 @@ class EventMDP(Tabular):
     @property
     def _structure(self) -> Structure:
         terms = self.n_events if self._one_by_one else self._terms
-        return Structure(terms, restricts="actions", table_entries=math.prod(self._sizes))
+        entries = math.prod(self._sizes)
+        return Structure(terms, restricts="actions", table_entries=entries, entries=entries)
+
+    def _entries(self) -> Entries:
+        return Entries.of(self._columns()(0, self.n_events))
 
     def _expect(self, v: Array) -> Array:
         if not self._one_by_one:

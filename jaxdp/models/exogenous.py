@@ -43,6 +43,10 @@ class Exogenous(Immutable):
             v = _along(Q.T if transposed else Q, v.reshape(shape)).ravel()
         return v
 
+    def edges(self, x: Float[Array, " S"]) -> Float[Array, " S"]:
+        """The sum of x over the states that can come next."""
+        return self._with(matrices=tuple(is_nonzero(Q).astype(Q.dtype) for Q in self.matrices)).mean(x)
+
     def differences(self, high: Array, low: Array) -> tuple[Array, Array]:
         """E[v(s') - v(s)] for v = high + low, and the size of its terms. It is the sum of one change for each axis."""
         total = size = jnp.zeros_like(high)

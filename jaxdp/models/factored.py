@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdp.models import checks, inputs
-from jaxdp.models.base import Differences, Map, Model, Outcomes, RowSums
+from jaxdp.models.base import Differences, Entries, Map, Model, Outcomes, RowSums
 from jaxdp.models.exogenous import Exogenous
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.models.tabular import Tabular
@@ -60,7 +60,14 @@ class Factored(Model):
     def _structure(self) -> Structure:
         own = self._moves._structure
         # Each Markov axis adds a sum, whose weights were divided by theirs.
-        return own._replace(terms=own.terms + sum(n + 1 for n in self._levels), after_states=True)
+        terms = own.terms + sum(n + 1 for n in self._levels)
+        return own._replace(terms=terms, after_states=True, entries=self.n_states * self.n_actions * self._n_outcomes)
+
+    def _entries(self) -> Entries:
+        return Entries.of(self._followed_by_exogenous(self._moves._listed()))
+
+    def _edges(self, x: Array) -> Array:
+        return self._moves._edges(self._exogenous.edges(x))
 
     def _differencing(self, high: Array, low: Array) -> Callable[[Any], Differences]:
         """`_differences`, for this model or one with some of its actions. What they share is done now.

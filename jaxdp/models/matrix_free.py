@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 
 from jaxdp import plan
 from jaxdp.models import checks, inputs, probing
-from jaxdp.models.base import Differences, Model, RowSums
+from jaxdp.models.base import Differences, Entries, Model, RowSums
 from jaxdp.models.dense import MDP
-from jaxdp.numerics.arrays import eagerly_if_concrete, pick, roundoff
+from jaxdp.numerics.arrays import eagerly_if_concrete, pick, roundoff, take
 from jaxdp.numerics.autodiff import finite, overwrite
 from jaxdp.plan import Structure
 
@@ -109,6 +109,13 @@ class PolicyOperator(MatrixFree):
         sums = finite(self.model._expect(v))
         mixed = (self.weights * sums).sum(1) if self.actions is None else self.weights * pick(sums, self.actions)
         return mixed[:, None]
+
+    def _entries(self) -> Entries:
+        pair, next_state, prob = self.model._entries()
+        weights = self.weights
+        if self.actions is not None:
+            weights = jnp.where(self.actions[:, None] == jnp.arange(self.model.n_actions)[None], weights[:, None], 0)
+        return Entries(pair // self.model.n_actions, next_state, take(weights.ravel(), pair) * finite(prob))
 
     def _row_sums(self) -> RowSums:
         """With no probes: the model that this came from had them."""

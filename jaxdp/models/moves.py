@@ -17,7 +17,7 @@ from jax import Array
 
 from jaxdp import plan
 from jaxdp.models import axes, checks, inputs
-from jaxdp.models.base import Model, Outcomes, RowSums
+from jaxdp.models.base import Entries, Model, Outcomes, RowSums
 from jaxdp.models.functions import Function, without_nan
 from jaxdp.models.pointwise import pointwise, reads
 from jaxdp.models.space import Markov, Space
@@ -122,7 +122,10 @@ class Moves(Tabular):
     @property
     def _structure(self) -> Structure:
         entries = self.n_states * self.n_actions * self._n_outcomes
-        return Structure(self._terms, restricts="actions", table_entries=entries)
+        return Structure(self._terms, restricts="actions", table_entries=entries, entries=entries)
+
+    def _entries(self) -> Entries:
+        return Entries.of(self._listed())
 
     @property
     def _terms(self) -> int:

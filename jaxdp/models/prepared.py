@@ -1,5 +1,6 @@
 """A model as solvers see it: rows normalised, and what is ignored masked out."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -8,11 +9,13 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from jaxdp import plan as plans
-from jaxdp.models.base import Differences, Model, RowSums, row_sums
+from jaxdp.models.base import Differences, Map, Model, RowSums, row_sums
 from jaxdp.models.discount import Discount
 from jaxdp.models.evaluation import without_noise
 from jaxdp.models.inputs import SUM_TOLERANCE
-from jaxdp.numerics.autodiff import guarded
+from jaxdp.numerics.arrays import is_nonzero, is_spread, is_traced, least_payment, roundoff
+from jaxdp.numerics.autodiff import finite, guarded, overwrite, transpose
+from jaxdp.numerics.host import has_host, inside_jit
 from jaxdp.numerics.loop import when
 from jaxdp.plan import Plan
 
@@ -73,18 +76,35 @@ class Prepared(NamedTuple):
         """E[v(s') - v(s) | s, a] for v = high + low, and 0 for rows that do not count."""
         return Differences(*(jnp.where(self.live, x, 0) for x in self.model._differences(high, low)))
 
-    def chance(self, states: Bool[Array, " S"]) -> Float[Array, "S A"]:
-        """The probability of moving into these states. For graph searches, rounding noise is no transition."""
-        x, magnitudes = states.astype(self.R.dtype), self.model._magnitudes()
-        return (
-            self.mean(x) if magnitudes is None else without_noise(self.mean(x), self._replace(model=magnitudes).mean(x))
-        )
+    def _edges(self, transposed: bool, x: Array) -> Array:
+        """Where the graph's matrix, or its transpose, takes the flags x. Rounding noise is no move."""
 
-    def moves_far(self, place: Array, pairs: Bool[Array, "S A"]) -> Array:
-        """Whether any of these pairs can move by more than one place, however rarely. A negative place is exempt."""
+        def apply(product: Map, x: Array) -> Array:
+            return transpose(product, self.R[:, 0])(x) if transposed else product(x)
+
+        x, magnitudes = x.astype(self.R.dtype), self.model._magnitudes()
+        if magnitudes is None:
+            return apply(self.model._edges, x) > 0
+        return without_noise(apply(self.mean, x), apply(self._replace(model=magnitudes).mean, x)) > 0
+
+    def can_enter(self, states: Bool[Array, " S"]) -> Bool[Array, "S A"]:
+        """The pairs that can lead to one of these states, however rarely. It is undefined if they are not live."""
+        return self._edges(False, states)
+
+    def doomed(self, v: Float[Array, " S"], gamma: Array) -> Bool[Array, "S A"]:
+        """The live pairs whose future is worth -inf, since they can lead to a state that is."""
+        constant, dead = lax.stop_gradient(self), (v == -jnp.inf) & (gamma > 0)
+        return when(dead.any(), lambda _: constant.live & constant.can_enter(dead), jnp.zeros(self.R.shape, bool))
+
+    def entered_by(self, pairs: Bool[Array, "S A"]) -> Bool[Array, " S"]:
+        """The states to which one of these live pairs can lead."""
+        return self._edges(True, pairs)
+
+    def far_pairs(self, place: Array, pairs: Bool[Array, "S A"]) -> Bool[Array, "S A"]:
+        """Those of the pairs that can move by more than one place, however rarely. A negative place is exempt."""
         model, place = lax.stop_gradient((self.model, place))
         pairs &= self.live
-        return when(pairs.any(), lambda _: (model._moves_far(place) & pairs).any(), jnp.array(False))
+        return when(pairs.any(), lambda pairs: pairs & model._moves_far(place), pairs)
 
     def shares_matrix(self, batched: Any) -> bool:
         """Whether a batch, in which the flagged leaves vary, can do its backups as one matrix product."""
@@ -105,6 +125,17 @@ def plan_for(model: Model, discount: Discount | None = None, **options: bool) ->
     return plans.for_horizon(general, 1 / discount.known_complement, model.dtype, **options)
 
 
+def is_plain(*arguments: Any) -> bool:
+    """Whether a call with these arguments is outside every transform."""
+    return not (is_traced(arguments) or inside_jit())
+
+
+def plain_plan(model: Model) -> Plan:
+    """The plan of a plain call, whose programs serve every discount. `prepare` rules the host out for some models."""
+    host = has_host() and not is_spread(model)
+    return dataclasses.replace(plan_for(model), host=host)
+
+
 def prepare(model: Model, checked: RowSums | None = None, plan: Plan = plans.ONE_BACKUP) -> Prepared:
     """Sums the model's rows, unless the sums taken when it was built are given."""
     mass, R, reward_error, terms = checked or row_sums(model)
@@ -114,6 +145,9 @@ def prepare(model: Model, checked: RowSums | None = None, plan: Plan = plans.ONE
     if model.terminal is not None:
         terminal, has_terminal = model.terminal, model.terminal.any()
         R = jnp.where(terminal[:, None], 0, R)
+    payoff = model._payoff
+    if plan.host and not plans.suits_host(model.n_states, model._structure):
+        plan = dataclasses.replace(plan, host=False)
     if plan.tabulate:
         model = guarded(lambda model: model._tabulated(), lambda model: model._cleaned(), model)
     least = model._structure.terms
@@ -121,7 +155,22 @@ def prepare(model: Model, checked: RowSums | None = None, plan: Plan = plans.ONE
     prepared = Prepared(model, plan, R, mass, None, terminal, has_terminal, terms, jnp.array(False))
     if plan.linear == "banded":
         assert model._band
-        prepared = prepared._replace(in_band=~prepared.moves_far(model._band.blocks(model.n_states), prepared.live))
+        prepared = prepared._replace(
+            in_band=~prepared.far_pairs(model._band.blocks(model.n_states), prepared.live).any()
+        )
     if reward_error is not None:
-        return prepared._replace(reward_error=jnp.where(prepared.live, reward_error, 0))
-    return prepared
+        prepared = prepared._replace(reward_error=jnp.where(prepared.live, reward_error, 0))
+    return prepared if payoff is None else _paying_on_arrival(prepared, payoff)
+
+
+def _paying_on_arrival(prepared: Prepared, payoff: Array) -> Prepared:
+    """The same model with the mean of `payoff` at the next state added to each reward."""
+    R, error, u = prepared.R, prepared.reward_error, roundoff(payoff.dtype)
+    constant, fixed = lax.stop_gradient((prepared, payoff))
+    paid, size = prepared.live & constant.can_enter(is_nonzero(fixed)), constant.mean(jnp.abs(fixed))
+    total, least = R + prepared.mean(payoff), least_payment(R.dtype)
+    # A payment too small for the dtype is still something, as in `Tabular._row_sums`.
+    total = overwrite(total, paid & (total == 0) & (size < least), least)
+    # As many roundoffs as `bounds.backup_rounding` counts for a mean, and one for the addition.
+    own = u * ((2 * prepared.terms + 6) * size + jnp.abs(lax.stop_gradient(finite(total)))) + prepared.terms * least
+    return prepared._replace(R=total, reward_error=jnp.where(paid, own, 0) + (0 if error is None else error))

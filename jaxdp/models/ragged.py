@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdp.models import band, checks, inputs
-from jaxdp.models.base import Model, Outcomes
+from jaxdp.models.base import Entries, Model, Outcomes
 from jaxdp.models.matrix_free import restricted_lazily
 from jaxdp.models.sparse import SparseMDP, sum_stored
 from jaxdp.models.tabular import Tabular, Term
@@ -91,7 +91,13 @@ class RaggedMDP(Tabular):
 
     @property
     def _structure(self) -> Structure:
-        return Structure(self._terms)
+        return Structure(self._terms, entries=sum(table.prob.size for table in self._tables))
+
+    def _entries(self) -> Entries:
+        position = self._position.ravel()
+        pairs = jnp.zeros_like(position).at[position].set(jnp.arange(len(position), dtype=position.dtype))
+        parts = jnp.split(pairs, np.cumsum([len(table.prob) for table in self._tables[:-1]]))
+        return jax.tree.map(lambda *lists: jnp.concatenate(lists), *map(Entries.of, self._tables, parts))
 
     def _sum(self, term: Term) -> Any:
         sums = [sum_stored(term, table) for table in self._tables]

@@ -19,6 +19,7 @@ from jaxdp import plan as plans
 from jaxdp.models.base import Model, RowSums
 from jaxdp.models.prepared import Prepared, Shortlist, prepare
 from jaxdp.numerics.arrays import is_float, pick, row_maxima
+from jaxdp.numerics.autodiff import finite
 from jaxdp.numerics.memory import require_memory
 from jaxdp.plan import Plan
 
@@ -112,6 +113,11 @@ def _action_values(whole: Any, v: Array, gamma: Array) -> Callable[[Prepared], A
         return jnp.where(block.live, jnp.where(jnp.isnan(q), jnp.inf, q), block.R)
 
     return of_block
+
+
+def searchable(v: Array) -> Array:
+    """Values for `greedy`, with -inf as a loss so large that a search risks it only if it must."""
+    return jnp.where(v == -jnp.inf, jnp.finfo(v.dtype).min / 16, finite(v))
 
 
 def greedy(whole: Model, v: Array, gamma: Array, plan: Plan = plans.ONE_BACKUP) -> Prepared:

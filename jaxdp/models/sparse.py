@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from jaxdp.models import band, checks, inputs
-from jaxdp.models.base import Map, Model, Outcomes
+from jaxdp.models.base import Entries, Map, Model, Outcomes
 from jaxdp.models.prepared import prepare
 from jaxdp.models.tabular import (
     BLOCK_ENTRIES,
@@ -134,12 +134,16 @@ class SparseMDP(Tabular):
     def _listed(self) -> Outcomes:
         return Outcomes(jnp.arange(self.n_states)[:, None, None], self.next_state, self.prob, self._paid())
 
+    def _entries(self) -> Entries:
+        return Entries.of(self._listed())
+
     def _sum(self, term: Term) -> Any:
         return sum_stored(term, self._listed())
 
     @property
     def _structure(self) -> Structure:
-        return Structure(self._n_outcomes if self._in_one_block else self._terms, restricts="actions")
+        terms = self._n_outcomes if self._in_one_block else self._terms
+        return Structure(terms, restricts="actions", entries=self.prob.size)
 
     @property
     def _in_one_block(self) -> bool:

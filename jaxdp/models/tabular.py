@@ -122,6 +122,9 @@ class Tabular(Model):
     def _expect(self, v: Array) -> Array:
         return self._sum(lambda o: o.prob * at_successors(v, o.next_state))
 
+    def _edges(self, x: Array) -> Array:
+        return self._sum(lambda o: jnp.where(is_nonzero(o.prob), take(x, o.next_state), 0))
+
     def _at_origin(self, v: Array, outcomes: Outcomes) -> Array:
         """`v[outcomes.state]`."""
         return v[:, None, None]

@@ -10,13 +10,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdp.backups.base import Backup
+from jaxdp.linear.sparse import keeping_factors
 from jaxdp.methods import modified_policy_iteration
 from jaxdp.methods.log import require_host
-from jaxdp.methods.problem import Limits, Problem
-from jaxdp.models import checks, inputs
+from jaxdp.methods.problem import Blame, Limits, Problem
+from jaxdp.models import checks, inputs, terminal_values
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
-from jaxdp.models.prepared import plan_for
+from jaxdp.models.prepared import is_plain, plain_plan, plan_for
 from jaxdp.models.shortlist import shortlists
 from jaxdp.numerics.arrays import is_float, is_traced
 from jaxdp.numerics.memory import MAX_INDEX, require_memory
@@ -27,8 +28,6 @@ from jaxdp.solvers.solution import Solution, without_padding
 
 # The result, and what the loops of the two stages carry.
 _HISTORY_COPIES = 6
-# Inside `jit` even a constant is traced, which shows that the call is not plain.
-_constant = jax.jit(lambda: 0)
 
 
 class Options(NamedTuple):
@@ -40,6 +39,7 @@ class Options(NamedTuple):
     history: int = 0
     progress: bool = False
     allow_unconverged: bool = False
+    terminal_value: ArrayLike | None = None
     sweeps: ArrayLike | None = None
     init_policy: Array | None = None
 
@@ -55,25 +55,33 @@ def run(
     """Solves by `method` and then, if that is not enough, by policy iteration. With no method, by that alone."""
     checks.require_model(mdp)
     limits, start, history = _checked(mdp, options)
-    plain = not is_traced(mdp, backup, discount, limits, start, _constant())
-    # The programs of a plain call serve every discount. Under a transform, a concrete one is part of the program.
-    plan = plan_for(mdp, None if plain else discount, has_tol=limits.tol is not None, direct=method is None)
+    terminal_value = terminal_values.checked(mdp, options.terminal_value)
+    plain = is_plain(mdp, backup, discount, limits, start, terminal_value)
+    # Under a transform, a concrete discount is part of the program.
+    plan = plain_plan(mdp) if plain else plan_for(mdp, discount, has_tol=limits.tol is not None, direct=method is None)
     if shortlists(mdp) and backup.adapts:
         plan = _for_shortlists(plan, criterion, mdp, discount, start)
     # A failure that will be raised keeps its last iterate.
-    call = stages.Call(criterion, mdp, mdp._checked, plan, backup, discount, limits, options.allow_unconverged or plain)
+    keep_last = options.allow_unconverged or plain
+    call = stages.Call(criterion, mdp, mdp._checked, plan, backup, discount, limits, keep_last, terminal_value)
     static: Any = {"method": method, "history": history, "progress": bool(options.progress)}
-    if plain and method:
-        solution, needed, estimate = stages.first(call, start, **static)
-        if needed:
-            del solution  # Its tables are as large as the next one's.
-            solution = stages.second(call, estimate)
-    else:
-        solution = stages.both(call, start, **static)
-    raise_if_failed(solution, mdp, limits.tol, options.allow_unconverged)
+    with keeping_factors():
+        # A first policy may lead to dead ends, so it is tried before they are ruled out.
+        if criterion.may_be_episodic and not is_traced(discount) and start.policy is None:
+            call = dataclasses.replace(call, survey=stages.survey(call))
+        solution, blame = _in_stages(call, start, static) if plain and method else stages.both(call, start, **static)
+        raise_if_failed(solution, mdp, blame, limits.tol, options.allow_unconverged)
     if history and not plain and jax.config.jax_debug_nans:  # type: ignore[attr-defined]
         return without_padding(solution)
     return solution
+
+
+def _in_stages(call: stages.Call, start: stages.Start, static: Any) -> tuple[Solution, Blame]:
+    solution, needed, estimate = stages.first(call, start, **static)
+    if not needed:
+        return solution, estimate.blame
+    del solution  # Its tables are as large as the next one's.
+    return stages.second(call, estimate)
 
 
 def _for_shortlists(plan: Plan, criterion: type[Problem], mdp: Model, discount: Discount, start: stages.Start) -> Plan:

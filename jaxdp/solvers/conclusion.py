@@ -1,5 +1,6 @@
 """From the last estimate to a `Solution`: its status, and its derivatives or NaN."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -25,9 +26,13 @@ def conclude(
     if problem.backup.searches(problem.prepared):
         problem = problem.listing(estimate.policy[:, None])
         estimate = estimate._replace(policy=jnp.zeros_like(estimate.policy))
+    answer, dead = lax.stop_gradient(problem).answer(estimate.values, estimate.gain), None
+    if problem.may_be_episodic:
+        dead = problem.episodic & (estimate.values == -jnp.inf)
+        problem = problem.changed(ended=problem.ended | dead)
+        estimate = estimate._replace(values=jnp.where(dead, 0, estimate.values))
     constant, backup = lax.stop_gradient(problem), problem.backup
-    answer = constant.answer(estimate.values, estimate.gain)
-    status, bound, finite = _judge(constant, limits, estimate, answer, valid)
+    status, bound, finite = _judge(constant, limits, estimate, constant.answer(estimate.values, estimate.gain), valid)
     ok = (status == Status.CONVERGED) | (keep_last & (status <= Status.PRECISION) & finite)
     log = estimate.log.record(answer, bound, new=False, last=last)
 
@@ -38,6 +43,10 @@ def conclude(
     root = differentiable(problem, root, policy, ok)
 
     value, reported_gain = problem.reported(root.values, root.gain)
+    if dead is not None:  # What is infinite has no derivative.
+        fixed = lax.stop_gradient(root.advantage)
+        root = root._replace(advantage=jnp.where(dead[:, None] | (fixed == -jnp.inf), fixed, root.advantage))
+        value = jnp.where(dead, -jnp.inf, value)
     solution = Solution(
         value=value,
         policy=backup.policy(root.advantage) if is_float(policy) else shortlist.taken(problem.prepared, policy),
@@ -77,6 +86,8 @@ def _judge(problem: Problem, limits: Limits, estimate: Estimate, answer: Array, 
 def _size_and_acceptable_error(problem: Problem, policy: Policy, answer: Array) -> tuple[Array, Array]:
     """max|answer|, and the largest bound that counts as success when no tolerance is given."""
     R, error = problem.prepared.R, problem.prepared.reward_error
+    if problem.may_be_episodic:
+        R, error = jax.tree.map(lambda table: jnp.where(problem.ended[:, None], 0, table), (R, error))
     within_action = jnp.zeros_like(answer) if error is None else plan.FAIR_BET * policy_mean(error, policy)
     pays, costs = (policy_mean(side.astype(R.dtype), policy) > 0 for side in (R > 0, R < 0))
     size, reward, within_action, pays, costs = maxima(jnp.abs(answer), mean_size(R, policy), within_action, pays, costs)

@@ -1,58 +1,86 @@
-"""Turning a concrete failure into an error that says what to do."""
+"""Turning a concrete failure into an error that names a state, one cause, and what to do."""
 
 import numpy as np
 
+from jaxdp.methods.problem import Blame, Cause
 from jaxdp.models import checks
 from jaxdp.models.base import Model
 from jaxdp.numerics.arrays import is_traced
 from jaxdp.solvers.solution import Solution, SolveError, Status
 
 _LAST_ITERATE = "allow_unconverged=True returns the last iterate with its bound."
+_FLOAT64 = 'Use float64: call jax.config.update("jax_enable_x64", True) before building the model.'
 
 
-def more_precision(dtype: np.dtype) -> str:
+def more_precision(dtype: np.dtype, otherwise: str) -> str:
     """The advice for a failure that rounding caused."""
-    if dtype == np.float32:
-        return 'Use float64: call jax.config.update("jax_enable_x64", True) before building the model.'
-    return "Ask for less accuracy, or make the episodes or the horizon 1 / (1 - gamma) shorter."
+    return _FLOAT64 if dtype == np.float32 else otherwise
 
 
-def raise_if_failed(solution: Solution, mdp: Model, tol: object = None, allow_unconverged: bool = False) -> None:
+def raise_if_failed(
+    solution: Solution, mdp: Model, blame: Blame, tol: object = None, allow_unconverged: bool = False
+) -> None:
     """Raises SolveError for a failed solve, unless part of it is traced."""
     if is_traced(solution):
         return
     status = Status(int(solution.status))
     if status is Status.CONVERGED or (allow_unconverged and status <= Status.PRECISION):
         return
-    raise SolveError(f"{status.name}: {_explain(status, solution, mdp, tol)}", solution)
-
-
-def _explain(status: Status, solution: Solution, mdp: Model, tol: object) -> str:
+    state = mdp._name(int(blame.state))
     if status is Status.INVALID:
-        try:
-            checks.check(mdp)
-        except ValueError as error:
-            return str(error)
-        return "An argument is out of range, or is NaN."
-    if status is Status.UNBOUNDED:
-        extra = " Entropy counts as reward, so a lower temperature may help." if solution.log_policy is not None else ""
+        reason = _invalid(mdp)
+    elif status is Status.UNBOUNDED:
+        reason = _unbounded(Cause(int(blame.cause)), state, mdp, soft=solution.log_policy is not None)
+    else:
+        reason = _unconverged(status, state, solution, tol)
+    raise SolveError(f"{status.name}: {reason}", solution)
+
+
+def _invalid(mdp: Model) -> str:
+    try:
+        checks.check(mdp)
+    except ValueError as error:
+        return str(error)
+    return "An argument is out of range, or is NaN."
+
+
+def _unbounded(cause: Cause, state: str, mdp: Model, soft: bool) -> str:
+    if cause is Cause.NO_END:
+        marked = mdp.terminal is not None and np.asarray(mdp.terminal).any()
+        remedy = "solve_reach gives the chance of ending" if marked else "mark where episodes end in `terminal`"
         return (
-            "At a discount of 1, some state can earn without limit, or can neither end nor idle where nothing is "
-            f"paid. Mark the states that end an episode in `terminal`, discount below 1, or use solve_average.{extra}"
+            f"no value is finite: from {state}, as from the others, the episode may go on losing for ever. Use a "
+            f"discount below 1, or {remedy}."
         )
-    state = f"the error bound is {float(solution.error_bound):.3g} after {int(solution.iterations)} iterations"
-    state += "" if tol is None else f", above tol={tol:.3g}"
+    if cause is Cause.CANCELS:
+        return (
+            f"from {state} the episode can go on for ever without losing, and cannot be sure to end, so its total "
+            "has no limit. Give that state a way to end, or use solve_average for the reward a step."
+        )
+    if soft:
+        return (
+            f"from {state}, putting off the end earns without limit, since entropy counts as reward. Make each step "
+            "cost more than the temperature times log(actions), or use a discount below 1."
+        )
+    return f"from {state} a cycle earns without limit. Check the rewards there, or use solve_average for the reward a step."
+
+
+def _unconverged(status: Status, state: str, solution: Solution, tol: object) -> str:
+    dtype, bound = solution.value.dtype, float(solution.error_bound)
+    reached = f"the error bound is {bound:.3g} after {int(solution.iterations)} iterations"
+    reached += "" if tol is None else f", above tol={tol:.3g}"
     if status is Status.MAX_ITER:
-        return f"{state}. Raise max_iter, or go on from here with init=error.solution.value. {_LAST_ITERATE}"
-    advice = more_precision(solution.value.dtype)
-    if solution.gain is not None:
         return (
-            f"{state}. The best gain may differ between states (a multichain model), so that no one number fits: "
-            f"solve each closed class apart, or use solve with a discount near 1. If not, rounding is the "
-            f"cause. {advice}"
+            f"{reached}, and {state} has the furthest to go. Raise max_iter, or go on from here with "
+            f"init=error.solution.value. {_LAST_ITERATE}"
         )
-    if not np.isfinite(solution.error_bound) and not np.isfinite(solution.value).all():
-        return f"the values overflow {solution.value.dtype}. Scale the rewards down."
-    if len(solution.value.shape) > 1:
-        return f"rounding in {solution.value.dtype} adds up over so long a horizon: {state}. {advice}"
-    return f"{state}, and rounding in {solution.value.dtype} keeps it from falling. {advice} {_LAST_ITERATE}"
+    if not np.isfinite(bound) and (overflows := ~(np.asarray(solution.value) < np.inf)).any():
+        return f"the values overflow {dtype}, first in state {overflows.argmax() % overflows.shape[-1]}. Scale the rewards down."
+    if solution.value.ndim > 1:
+        advice = more_precision(dtype, "Use fewer steps.")
+        return f"rounding in {dtype} adds up over so long a horizon, most in {state}: {reached}. {advice}"
+    if not np.isfinite(bound):
+        advice = more_precision(dtype, "Check for a move of tiny chance near there.")
+        return f"from {state}, episodes can last too long for {dtype} to bound the error. {advice} {_LAST_ITERATE}"
+    advice = more_precision(dtype, f"Pass tol={2 * bound:.1g} or more.")
+    return f"{reached}, and rounding in {dtype} keeps it from falling, most in {state}. {advice} {_LAST_ITERATE}"

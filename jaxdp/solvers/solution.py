@@ -28,7 +28,7 @@ class Status(enum.IntEnum):
     PRECISION = 2
     """Rounding keeps the bound above what was asked."""
     UNBOUNDED = 3
-    """Some value is infinite or undefined."""
+    """Some value is infinitely large or undefined, or none is finite."""
     INVALID = 4
     """Traced input was bad."""
 
@@ -139,9 +139,12 @@ class Solution:
     def tree_unflatten(cls, _: None, fields: Any) -> "Solution":
         return cls(*fields)
 
+    def _with(self, **fields: Any) -> "Solution":
+        return Solution(**vars(self) | fields)
+
     @property
     def q(self) -> Float[Array, "... S A"]:
-        """Action values: -inf where unavailable, and 0 in terminal states."""
+        """Action values: -inf where unavailable, and a terminal state's own value."""
         timed = self.value.shape != self.advantage.shape[:-1]
         return (self.value[..., :-1, :] if timed else self.value)[..., None] + self.advantage
 
@@ -194,15 +197,14 @@ def blanked_unless(ok: Array, solution: Solution, inputs: Any) -> Solution:
     """A failed solution's answers become NaN, with NaN derivatives, or -1. Its bound and history stay."""
     answers = {name: vars(solution)[name] for name in ("value", "policy", "advantage", "log_policy", "gain")}
     answers = jax.tree.map(lambda x: nan_unless(ok, x, inputs) if is_float(x) else jnp.where(ok, x, -1), answers)
-    return Solution(**vars(solution) | answers)
+    return solution._with(**answers)
 
 
 def without_padding(solution: Solution) -> Solution:
     """The solution with its last iteration in the unused rows of its history, where `debug_nans` would stop at NaN."""
     assert solution.history is not None
     rows = jnp.minimum(jnp.arange(len(solution.history.value), dtype=jnp.int32), solution.iterations - 1)
-    filled: dict[str, Any] = {"history": History(*(take(x, rows) for x in solution.history))}
-    return Solution(**vars(solution) | filled)
+    return solution._with(history=History(*(take(x, rows) for x in solution.history)))
 
 
 class SolveError(RuntimeError):

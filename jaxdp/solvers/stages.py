@@ -20,8 +20,8 @@ from jaxdp.linear.chain import working_bytes
 from jaxdp.methods import column_generation, local_search, modified_policy_iteration, value_iteration
 from jaxdp.methods.iterates import Progress, Setting
 from jaxdp.methods.log import Log
-from jaxdp.methods.problem import Estimate, Limits, Problem
-from jaxdp.models import shortlist
+from jaxdp.methods.problem import Blame, Estimate, Limits, Problem
+from jaxdp.models import shortlist, terminal_values
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
 from jaxdp.numerics.arrays import is_float, largest, shapes_of
@@ -49,11 +49,20 @@ class Call:
     limits: Limits
     keep_last: Array | bool
     """Whether a solve that falls short returns its last iterate."""
+    terminal_value: Array | None = None
+    survey: Any = None
+    """What the graph decided, if it was asked before the first stage."""
 
 
 class Start(NamedTuple):
     values: Array | None
     policy: Array | None
+
+
+@compiled()
+def survey(call: Call) -> Any:
+    problem, _, valid = _problem(lax.stop_gradient(call))
+    return problem.for_search().take_survey(valid)
 
 
 @compiled("method", "history", "progress")
@@ -64,24 +73,24 @@ def first(
     problem, limits, valid = _problem(call)
     estimate, needed, valid = _back_up(problem.for_search(), limits, valid, start, method, history, progress)
     solution = conclude(problem, limits, estimate, valid, call.keep_last, last=~needed)
-    return solution, needed, estimate._replace(advantage=None)  # type: ignore[arg-type]
+    return _paid(call, solution), needed, estimate._replace(advantage=None)  # type: ignore[arg-type]
 
 
 @compiled()
-def second(call: Call, estimate: Estimate) -> Solution:
+def second(call: Call, estimate: Estimate) -> tuple[Solution, Blame]:
     problem, limits, valid = _problem(call)
     estimate = _finish(valid, estimate._replace(advantage=problem.prepared.R), (problem.for_search(), limits))
-    return conclude(problem, limits, estimate, valid, call.keep_last)
+    return _paid(call, conclude(problem, limits, estimate, valid, call.keep_last)), estimate.blame
 
 
 @compiled("method", "history", "progress")
-def both(call: Call, start: Start, *, method: Method | None, history: int, progress: bool) -> Solution:
+def both(call: Call, start: Start, *, method: Method | None, history: int, progress: bool) -> tuple[Solution, Blame]:
     problem, limits, valid = _problem(call)
     constant = lax.stop_gradient(problem).for_search()
     estimate, needed, valid = _back_up(constant, limits, valid, lax.stop_gradient(start), method, history, progress)
     member_bytes = working_bytes(problem.prepared)
     estimate = where_needed(_finish, needed, estimate, (constant, limits), lambda _: member_bytes)
-    return conclude(problem, limits, estimate, valid, call.keep_last)
+    return _paid(call, conclude(problem, limits, estimate, valid, call.keep_last)), estimate.blame
 
 
 @jax.jit  # So that `where_needed` traces it once.
@@ -94,9 +103,11 @@ def _finish(needed: Array, estimate: Estimate, given: tuple[Problem, Limits]) ->
 
 def _problem(call: Call) -> tuple[Problem, Limits, Array]:
     """The problem and the limits in the model's dtype, and whether all input is valid."""
-    prepared, backup = call.backup.prepare(call.model, call.checked, call.plan)
-    discount, valid = call.discount.cast(prepared.R.dtype)
+    discount, valid = call.discount.cast(call.model.dtype)
+    model = terminal_values.paying(call.model, call.terminal_value, discount.gamma)
+    prepared, backup = call.backup.prepare(model, call.checked, call.plan)
     backup, allowed = backup.bind(prepared)
+    valid &= terminal_values.valid(model, call.terminal_value)
     # A search checks the model as it makes its first backup.
     valid &= allowed if call.checked or backup.searches(prepared) else allowed & prepared.valid()
     tol, *counts = lax.stop_gradient(call.limits)
@@ -106,7 +117,17 @@ def _problem(call: Call) -> tuple[Problem, Limits, Array]:
     limits = Limits(tol, *counts)
     for setting, least in zip(limits, (0, 1, 1), strict=True):
         valid &= True if setting is None else setting >= least
-    return call.criterion(prepared, backup, discount, prepared.terminal), limits, valid
+    problem = call.criterion(prepared, backup, discount, prepared.terminal)
+    return problem.changed(survey=call.survey) if call.survey else problem, limits, valid
+
+
+def _paid(call: Call, solution: Solution) -> Solution:
+    """The solution with the terminal states' own values, which the stages hold at 0."""
+    if call.terminal_value is None:
+        return solution
+    own, history = terminal_values.own(call.model, call.terminal_value), solution.history
+    history = history and history._replace(value=history.value + lax.stop_gradient(own)[None])
+    return solution._with(value=solution.value + own, history=history)
 
 
 def _back_up(
@@ -116,7 +137,9 @@ def _back_up(
     (values, policy), prepared = start, problem.prepared
     log = Log.empty(history, prepared.R[:, 0], progress)
     if values is not None:
-        values = jnp.where(prepared.terminal, 0, values.astype(problem.dtype))
+        values = jnp.where(
+            prepared.terminal | (problem.episodic & (values == -jnp.inf)), 0, values.astype(problem.dtype)
+        )
         values = jnp.where(largest(values) < jnp.inf, values, 0)
     if policy is not None:
         given, allowed = _following(problem, policy)
@@ -154,7 +177,8 @@ def _unproved(problem: Problem, values: Array | None, policy: Array | None, log:
     if policy is None:
         policy = problem.backup.policy(R if values is None else problem.action_values(v))
         policy = shortlist.taken(problem.prepared, policy) if problem.backup.adapts else policy
-    return Estimate(v, jnp.zeros_like(v), jnp.zeros((), R.dtype), R, policy, jnp.array(jnp.inf, R.dtype), log, no, no)
+    gain, bound, blame = jnp.zeros((), R.dtype), jnp.array(jnp.inf, R.dtype), Blame(jnp.int32(0), jnp.int32(0))
+    return Estimate(v, jnp.zeros_like(v), gain, R, policy, bound, log, no, no, blame)
 
 
 def _run(

@@ -1,0 +1,141 @@
+"""The problem in which groups of states act as one, and every policy is proper: it is sure to end.
+
+The states of a free end component reach each other at no cost, so they are worth the same (de Alfaro, 1997). One state
+of each group leads: it takes an action of its own, or "stop", which is to stay for ever. The others "follow", by a jump
+to the leader. Those two are the last columns of the tables here. Keeping to proper policies keeps policy iteration
+sound (Bertsekas and Tsitsiklis, 1991).
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from jaxdp import plan
+from jaxdp.bounds import Advantages, Values
+from jaxdp.graph.chains import Search
+from jaxdp.linear.chain import Chain
+from jaxdp.methods.problem import Choice, Doubt, Problem
+from jaxdp.models.base import Differences
+from jaxdp.models.policy import Policy, as_weights
+from jaxdp.numerics import loop
+from jaxdp.numerics.arrays import maxima, pick, roundoff, row_maxima, take, with_column
+
+
+def widened(table: Array, stop: Array | float, follow: Array | float) -> Array:
+    return with_column(with_column(table, stop), follow)
+
+
+class Collapsed(Problem):
+    group: Int[Array, " S"]
+    """One member of each state's group."""
+    mixed: Bool[Array, "S A"]
+    """The pairs that may lie on a cycle with rewards of both signs."""
+    may_cycle: Array
+    """Whether any policy can be improper."""
+    padding: Array
+    """How many times its own rounding to add to each advantage."""
+
+    @property
+    def episodic(self) -> Array:
+        return self.discount.complement == 0
+
+    @property
+    def stop(self) -> int:
+        return self.mixed.shape[1]
+
+    @property
+    def follow(self) -> int:
+        return self.stop + 1
+
+    def greatest(self, x: Array) -> Array:
+        """The greatest x in each state's group."""
+        return take(jax.ops.segment_max(x, self.group, len(x), mode="clip"), self.group)
+
+    def elect(self, score: Float[Array, " S"], action: Int[Array, " S"]) -> tuple[Policy, Array]:
+        """The policy in which the member with the best score leads, with its action. Also that score."""
+        best, index = self.greatest(score), jnp.arange(len(score), dtype=jnp.int32)
+        return jnp.where(self.greatest(jnp.where(score < best, -1, index)) == index, action, self.follow), best
+
+    def level(self, values: Values) -> Values:
+        return Values(take(values.high, self.group), take(values.low, self.group), values.gain)
+
+    def rebased(self, values: Values) -> Values:
+        return self.level(super().rebased(values))
+
+    def differences(self, values: Values) -> Differences:
+        change, size, error = super().differences(values)
+        left = values.high + values.low
+        return Differences(widened(change, -left, 0), widened(size, jnp.abs(left), 0), widened(error, 0, 0))
+
+    def advantages(self, R: Array, reward_error: Array | None, values: Values) -> Advantages:
+        found = super().advantages(R, reward_error, values)
+        return found._replace(advantage=found.advantage + self.padding * found.rounding)
+
+    def chain(self, policy: Policy, v: Array) -> Chain:
+        follows = policy == self.follow
+        leader = self.greatest(jnp.where(follows, -1, jnp.arange(len(v), dtype=jnp.int32)))
+        chain = super().chain(jnp.minimum(policy, self.stop - 1), v)
+        return chain.changed(ended=self.ended | (policy == self.stop), jumps=jnp.where(follows, leader, -1))
+
+    def regular_chain(self, policy: Policy, v: Array, fresh: Array) -> Chain:
+        chain, haste = super().regular_chain(policy, v, fresh), fresh & self.episodic & (self.padding == 0)
+        return chain.changed(discount=chain.discount.at_most(haste * jnp.array(plan.HASTE, self.dtype)))
+
+    def improve(self, found: Advantages, policy: Policy, doubt: Doubt) -> Choice:
+        column = lax.broadcasted_iota(jnp.int32, found.advantage.shape, 1)
+        advantage = jnp.where(column == self.follow, -jnp.inf, found.advantage)
+        own_value = found.size[:, self.stop, None]  # Stopping gives it all up.
+        noise = found.noise + jnp.where(self.episodic, plan.level_tie(roundoff(self.dtype)), 0) * own_value
+        scores = jnp.stack([advantage - noise, jnp.where(column == policy[:, None], advantage + noise, -jnp.inf)])
+        (best, kept), (top, held) = jax.vmap(lambda score: self.elect(*row_maxima(score)))(scores)
+        gain = jnp.where(self.ended, 0, top - held - 2 * doubt.unrefined - doubt.floor)
+        # Keep the current action on a tie, or policy iteration can cycle for ever.
+        changes = (gain > 0) | (held == -jnp.inf)
+        greedy, gain = jnp.where(changes, best, kept), jnp.where(gain > 0, gain, 0)
+
+        first = doubt.unrefined == jnp.inf
+        loss = _losses(advantage, jnp.where(changes, top, held), policy, greedy, first)
+        policy = _made_proper(self, greedy, loss, self.may_cycle & (first | changes.any()))
+        refused = ~first & (policy != greedy)
+        # A real gain that closes a cycle can be earned again and again. On any other cycle it is the values' error.
+        may_gain = refused & pick(widened(self.mixed, False, False), greedy)
+        earning = may_gain & (gain > plan.real_gain(len(gain)) * doubt.residual)
+        # In an error problem the margins are gains, so with such a cycle there is no bound to be found.
+        futile = refused.any() & (self.padding > 0) & ~self.mixed.any()
+        return Choice(policy, jnp.where(refused, 0, gain), refused, earning.any(), futile)
+
+
+def _losses(advantage: Array, best: Array, old: Policy, greedy: Policy, first: Array) -> Array:
+    """What each action loses beside the greedy one, or infinity if it may not take that one's place."""
+    loss = jnp.maximum(best[:, None] - advantage, jnp.finfo(best.dtype).tiny)
+    # The first policy may be any. Later ones keep to the old and the greedy actions, so that no value falls.
+    loss = jnp.where(first | (as_weights(old, loss) > 0), loss, jnp.inf)
+    return jnp.where(advantage == -jnp.inf, jnp.inf, jnp.where(as_weights(greedy, loss) > 0, 0, loss))
+
+
+def _made_proper(problem: Collapsed, policy: Policy, loss: Array, needed: Array) -> Policy:
+    """A proper policy that departs little from this one.
+
+    Groups are joined to the ones that end, a layer at a time. When none can be, the loss that is tolerated goes up, so
+    a tie or a gain that was only rounding is given up before a real gain. The likeliest step towards the end is taken.
+    """
+    prepared = problem.prepared
+
+    def join(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        policy, joined, tolerated, _ = state
+        cost = jnp.where(~joined[:, None] & widened(prepared.can_enter(joined), True, False), loss, jnp.inf)
+        least = -maxima(-cost)[0]
+        tolerated = jnp.where(least <= tolerated, tolerated, 2 * least)
+        chance = widened(prepared.mean(joined.astype(loss.dtype)), 0, 0)
+        score = jnp.where((cost <= tolerated) & (cost < jnp.inf), jnp.where(cost == 0, 2, chance), -1)
+        choice, best = problem.elect(*row_maxima(score))
+        joins = best >= 0
+        return jnp.where(joins, choice, policy), joined | joins, tolerated, joins.any() & (~(joined | joins)).any()
+
+    joined = problem.ended | ~needed
+    if prepared.plan.linear != "dense":  # Most states end as they are, which a search of that one chain finds sooner.
+        chain = problem.chain(policy, jnp.zeros_like(loss[:, 0])).changed(prepared=prepared)
+        joined = take(Search(chain).leading_to(joined | chain.ended, needed), problem.group)
+    start: tuple[Array, ...] = (policy, joined, jnp.zeros((), problem.dtype), (~joined).any())
+    return loop.iterate(join, start, until=lambda state: ~state[3])[0]

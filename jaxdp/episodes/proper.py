@@ -1,0 +1,209 @@
+"""The best proper policy and a bound on its values, by up to five runs of policy iteration on the collapsed problem.
+
+They share one loop, so that it is compiled once. `docs/theory.md` derives the bound.
+"""
+
+import enum
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp import bounds, plan
+from jaxdp.bounds import Values
+from jaxdp.episodes import cycles, plateaus
+from jaxdp.episodes.collapsed import Collapsed, widened
+from jaxdp.episodes.survey import Cycles
+from jaxdp.graph import reachability
+from jaxdp.graph.chains import States
+from jaxdp.graph.reachability import Pairs
+from jaxdp.methods import policy_iteration, sharpening
+from jaxdp.methods.problem import Blame, Cause, Estimate, Limits, Problem
+from jaxdp.methods.rounds import Round, Task
+from jaxdp.numerics import loop
+from jaxdp.numerics.arrays import first_largest, largest, maxima, roundoff, select
+
+
+class _Run(enum.IntEnum):
+    SOLVE = 0
+    FROM_BELOW = 1
+    """The error problem of the policy alone: how much less can it earn?"""
+    OVER_PLATEAUS = 2
+    """That of all the actions, with each plateau as one group: how much more can any policy earn?"""
+    FROM_ABOVE = 3
+    """The same without plateaus, if there are none or that bound is loose."""
+    CYCLES = 4
+
+
+# Joining a plateau can lift the states just below it to its level. Each further try joins those too.
+_TURNS = (_Run.SOLVE, _Run.FROM_BELOW, *[_Run.OVER_PLATEAUS] * plan.PLATEAU_TRIES, _Run.FROM_ABOVE, _Run.CYCLES)
+
+
+class _Given(NamedTuple):
+    problem: Collapsed
+    free: Pairs
+    limits: Limits
+    task: Task
+    """The first run's."""
+
+
+class _State(NamedTuple):
+    estimate: Estimate
+    quiet: States
+    raised: Values
+    """The values whose plateaus to join next."""
+    wanted: Array
+    """Whether each run is needed."""
+    errors: Array
+    """The bound that each run proved."""
+
+
+class _Posed(NamedTuple):
+    group: Array
+    task: Task
+    margin: Array
+    """What each reward was raised by, or for cycles lowered by."""
+    values: Values
+    """Those whose error it is about."""
+
+
+def finish(
+    total: Problem, known: Cycles, idling: Array, limits: Limits, start: Estimate, active: Array
+) -> tuple[Estimate, States]:
+    """`Problem.finish`, and where the policy stays for ever. `idling` is what that is worth, in a free component."""
+    prepared, free, zero = total.prepared, known.free.pairs, jnp.zeros((), total.dtype)
+    fields = prepared, total.backup, total.discount, total.ended
+    problem = Collapsed(*fields, known.free.label, known.mixed, known.any_other, zero)
+    task = Task.first(problem, limits, start, active)
+    below = jnp.where(total.episodic, plan.FROM_BELOW * roundoff(total.dtype), 0) * jnp.abs(task.values.high)
+    task = task._replace(
+        values=task.values._replace(high=task.values.high - below),
+        R=widened(jnp.where(free, -jnp.inf, task.R), jnp.where(free.any(1), idling, -jnp.inf), 0),
+        reward_error=jax.tree.map(lambda error: widened(error, 0, 0), task.reward_error),
+    )
+    runs = jnp.arange(len(_Run))
+    first = _State(
+        start,
+        jnp.zeros_like(total.ended),
+        task.values,
+        active & (runs == _Run.SOLVE),
+        jnp.full(len(_Run), jnp.inf, zero.dtype),
+    )
+
+    def take_turn(turn: Array, state: _State) -> _State:
+        run = jnp.array(_TURNS)[turn]
+        return loop.when(state.wanted[run], partial(_take_turn, _Given(problem, free, limits, task), run), state)
+
+    estimate, *_, errors = lax.fori_loop(0, len(_TURNS), take_turn, first)
+    error = jnp.maximum(errors[_Run.FROM_BELOW], jnp.minimum(errors[_Run.OVER_PLATEAUS], errors[_Run.FROM_ABOVE]))
+    error += problem.answer_rounding(largest(estimate.values), estimate.gain)
+    policy, stays = _expanded(problem, free, estimate.policy)
+    advantage, bound = jnp.where(free, 0, estimate.advantage), jnp.fmin(estimate.bound, error)
+    return estimate._replace(policy=policy, advantage=advantage, bound=bound), stays
+
+
+def _take_turn(given: _Given, run: Array, state: _State) -> _State:
+    problem, task = given.problem, given.task
+    first = _Posed(problem.group, task, jnp.zeros_like(task.R), task.values)
+    posed = lax.cond(run == _Run.SOLVE, lambda: first, lambda: _pose(given, run, state))
+    bounding = (run != _Run.SOLVE) & (run != _Run.CYCLES)
+    problem = problem.changed(
+        group=posed.group,
+        mixed=problem.mixed & (run != _Run.OVER_PLATEAUS),
+        may_cycle=problem.may_cycle | (run == _Run.OVER_PLATEAUS),
+        padding=jnp.where(bounding, bounds.PADDING, problem.padding),
+    )
+    result = policy_iteration.run(problem, posed.task._replace(active=state.wanted[run]))
+    readings = [partial(read, given, run, state, posed) for read in (_solved, _bounded, _judged)]
+    return lax.switch(bounding + 2 * (run == _Run.CYCLES), readings, result)
+
+
+def _pose(given: _Given, run: Array, state: _State) -> _Posed:
+    """The task of a run that checks the solution."""
+    problem, free, _, task = given
+    estimate, R, u, A = state.estimate, task.R, roundoff(problem.dtype), problem.stop
+    values, policy = Values(estimate.values, estimate.low, estimate.gain), estimate.policy
+
+    def with_plateaus(_: tuple[Array, Pairs]) -> tuple[Array, Pairs]:
+        group, unpaid = plateaus.groups(state.raised, state.quiet | free.any(1), problem.ended), R[:, :A] <= 0
+        return group, unpaid & ~problem.ended[:, None] & ~problem.prepared.far_pairs(2 * group, unpaid)
+
+    group, inside = loop.when(run == _Run.OVER_PLATEAUS, with_plateaus, (problem.group, free))
+    level = problem.changed(group=group).level(select(run == _Run.OVER_PLATEAUS, state.raised, values))
+    found = problem.advantages(jnp.where(widened(inside, False, False), -jnp.inf, R), task.reward_error, level)
+
+    column = lax.broadcasted_iota(jnp.int32, R.shape, 1)
+    taken, follows = column == policy[:, None], column == problem.follow
+    counts = ~follows & ~problem.ended[:, None] & (found.advantage > -jnp.inf) & (taken | (run != _Run.FROM_BELOW))
+    scale, earns = maxima(
+        jnp.where(counts & taken, jnp.abs(found.advantage) + found.rounding, 0), taken & counts & (R != 0)
+    )
+    # Then any move that is not within a group is across a gap, so a mean change of next to nothing is a rare one.
+    apart = (run == _Run.OVER_PLATEAUS) & (jnp.abs(level.high) > plateaus.resolution(level.high))
+    margin = bounds.pair_margins(found, scale, earns, exact=apart[:, None])
+    rewards = jnp.where(run == _Run.FROM_BELOW, -found.advantage, found.advantage) + (found.rounding + margin)
+    # A residual within the margin adds nothing to the bound. With a discount, this one adds a few steps' rewards.
+    least = jnp.maximum(-maxima(jnp.where(counts, -margin, -jnp.inf))[0], plan.least_margin(u) * scale)
+    target = jnp.where(
+        problem.episodic, plan.TOL_SHARE * jnp.minimum(least, scale), plan.SPARE_STEPS * scale / problem.horizon
+    )
+    bounding = task.next(
+        jnp.where(counts, rewards, jnp.where(follows | problem.ended[:, None] & taken, 0, -jnp.inf)),
+        policy,
+        task.active,
+    )
+    bounding = bounding._replace(
+        target=target, floor=jnp.where(problem.episodic, target / 4, 0), seeks_cycles=jnp.array(False)
+    )
+
+    mixed = widened(problem.mixed, False, False) & counts
+    allowed = cycles.allowance(R, mixed, found)
+    surplus = jnp.where(mixed, found.advantage - found.rounding - allowed, -jnp.inf)
+    stopping = task.next(widened(surplus[:, :A], 0, 0), jnp.full_like(policy, problem.stop), task.active)
+    return _Posed(group, *select(run == _Run.CYCLES, (stopping, allowed), (bounding, margin)), level)
+
+
+def _solved(given: _Given, _: Array, state: _State, __: _Posed, result: Round) -> _State:
+    problem, estimate = given.problem, result.estimate(given.problem)
+    quiet = plateaus.quiet_states(given.task.R[:, : problem.stop], result.values, result.found)
+    quiet &= problem.episodic & ~problem.ended
+    loose = sharpening.is_loose(problem, given.limits, estimate)
+    wanted = jnp.stack([True, loose, loose & quiet.any(), loose, problem.mixed.any() & ~estimate.unbounded])
+    return _State(estimate, quiet, result.values, state.wanted[_Run.SOLVE] & wanted, state.errors)
+
+
+def _bounded(given: _Given, run: Array, state: _State, posed: _Posed, result: Round) -> _State:
+    problem, estimate, tol = given.problem, state.estimate, given.limits.tol
+    excess = bounds.beyond_margins(result.found, posed.margin)[:, : problem.follow].max(1)
+    # A refused action closes a cycle, and the last run judges whether that gains.
+    waived = result.refused & (run == _Run.FROM_ABOVE) & problem.mixed.any() & ~estimate.cut_short
+    excess = jnp.where(problem.ended | waived, 0, excess)
+    w = problem.answer(result.values.high, result.values.gain)
+    lift = largest((posed.values.high - estimate.values) + (posed.values.low - estimate.low))
+    error = bounds.sharp_bound(problem.horizon, w, excess, jnp.zeros_like(w)) + lift
+    error = jnp.fmin(error + problem.answer_rounding(result.found.largest_value, result.values.gain), jnp.inf)
+
+    enough = roundoff(w.dtype) ** 0.5 * largest(estimate.values) if tol is None else plan.TOL_SHARE * tol
+    settled = jnp.where(run == _Run.FROM_BELOW, problem.episodic & (error == jnp.inf), error <= enough)
+    wanted = state.wanted & (~settled | (jnp.arange(len(_Run)) == _Run.CYCLES))
+    worst = Blame(first_largest(jnp.where(excess > 0, jnp.inf, jnp.abs(w))), jnp.int32(Cause.ROUNDING))
+    blame = select((run == _Run.FROM_BELOW) | (error > state.errors[_Run.FROM_BELOW]), worst, estimate.blame)
+    raised = select(run == _Run.OVER_PLATEAUS, posed.values.plus(w), state.raised)
+    return _State(estimate._replace(blame=blame), state.quiet, raised, wanted, state.errors.at[run].min(error))
+
+
+def _judged(given: _Given, _: Array, state: _State, posed: _Posed, result: Round) -> _State:
+    unbounded, estimate = result.progress.unbounded, state.estimate
+    unsettled = cycles.is_unsettled(given.problem, given.free, posed.task.R, posed.margin, result)
+    estimate = estimate._replace(unbounded=unbounded, blame=select(unbounded, result.blame(), estimate.blame))
+    return state._replace(estimate=estimate, errors=jnp.where(unsettled, jnp.inf, state.errors))
+
+
+def _expanded(problem: Collapsed, free: Pairs, policy: Array) -> tuple[Array, States]:
+    """The model's own actions: followers make for their leader by free ones, and any free one will do to stay."""
+    follows = policy == problem.follow
+    onward = reachability.routes(problem.prepared, free, ~follows, follows.any()).actions(problem.prepared)
+    own = jnp.where(policy == problem.stop, first_largest(free, axis=1), policy)
+    return jnp.where(follows, onward, own), problem.greatest(policy == problem.stop)
