@@ -88,6 +88,8 @@ TABLE_ENTRIES = 2**22
 """The most computed transitions to store for a whole model: about 50 MB."""
 CHAIN_ENTRIES = 2**24
 """The same for one policy, whose table is read far more often."""
+DENSE_RESCUE_STATES = 4096
+"""Up to this many states, a plain call inverts a chain that is too slow for anything else. That takes some seconds."""
 HOST_ENTRIES = 2**25
 """The most transitions to list for the host, where their copies take about a gigabyte."""
 SCATTERED_ENTRIES = 2**21
@@ -382,8 +384,6 @@ DIRECT_AIM = 32
 """In the same unit, where refining a direct solve stops. Going on would put rounding into its slow modes."""
 SLOW_REFINEMENT = 3 / 4
 """Refining a direct solve is so cheap that it goes on while each step shrinks the residual by this."""
-NEVER_HOME = 1e-3
-"""The chance of being discounted away before a return, from which a state counts as being in another class."""
 SPARE_SWEEPS = 1000
 """How many sweeps beyond twice the states a Krylov round must have had, before no progress counts as a stall."""
 TIME_TO_END_RESIDUAL = 1 / 4
@@ -406,6 +406,11 @@ FACTOR_SHIFT = 2.0**-46
 and refinement removes it from a chain that mixes in fewer steps than its inverse."""
 LEAST_FACTOR_SWEEPS = 256
 """What sparse factors cost, in sweeps, if nothing fills in."""
+
+
+def negligible_complement(dtype: Any) -> float:
+    """A 1 - gamma that only keeps an inverse finite. It leaves room for its products with small chances."""
+    return 2.0**16 * float(np.finfo(dtype).tiny)
 
 
 def sweeps_to_replace(plan: Plan, horizon: Any) -> Any:

@@ -1,5 +1,8 @@
 """Occupancies and stationary distributions: the transposed linear system of a policy's chain."""
 
+import dataclasses
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,17 +17,18 @@ from jaxdp.linear import checked as linear
 from jaxdp.linear import regeneration
 from jaxdp.linear.chain import Chain
 from jaxdp.linear.corrections import Goal
+from jaxdp.linear.sparse import keeping_factors
 from jaxdp.models import checks, inputs, shortlist
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
 from jaxdp.models.policy import as_weights, checked_policy, normalised, policy_mean, varies_in_time
-from jaxdp.models.prepared import plan_for
+from jaxdp.models.prepared import is_plain, plain_plan, plan_for
 from jaxdp.numerics import loop
-from jaxdp.numerics.arrays import is_nonzero, is_traced, two_sum
-from jaxdp.numerics.autodiff import Pushforward, implicit, nan_unless, overwrite, transpose
+from jaxdp.numerics.arrays import first_largest, is_nonzero, select, two_sum
+from jaxdp.numerics.autodiff import Pushforward, finite, implicit, nan_unless, overwrite, transpose
 from jaxdp.numerics.memory import MAX_INDEX
 from jaxdp.numerics.sharding import compiled
-from jaxdp.plan import Plan, linear_accuracy
+from jaxdp.plan import DENSE_RESCUE_STATES, STATIONARY_KRYLOV_STEPS, Plan, linear_accuracy
 from jaxdp.solvers.failure import more_precision
 from jaxdp.solvers.solution import SolveError, Status
 
@@ -33,6 +37,13 @@ class _Options(NamedTuple):
     tol: Any = None
     max_iter: Any = MAX_INDEX
     init: Array | None = None
+
+
+class _Outcome(NamedTuple):
+    result: Array
+    status: Array
+    state: Array
+    """The one to name if that is a failure."""
 
 
 def occupancy(
@@ -72,20 +83,13 @@ def occupancy(
     """
     horizon = None if horizon is None else inputs.count("horizon", horizon, least=0)
     policy, discount = checked_policy(mdp, policy, horizon), Discount.of(gamma)
-    arguments = (
-        mdp,
-        mdp._checked,
-        plan_for(mdp),
-        policy,
-        checked_start(mdp, start),
-        discount,
-    )
-    if horizon is not None:
-        if horizon > MAX_INDEX:
-            raise ValueError(f"A horizon of {horizon:,} steps overflows int32. Leave it out to count every step.")
-        return _unless_failed(mdp, *_finite_occupancy(*arguments, horizon=horizon))
-    options = _options(mdp, tol, max_iter, init)
-    return _unless_failed(mdp, *_occupancy(*arguments, options, may_be_one=discount.known_complement == 0))
+    arguments = policy, checked_start(mdp, start), discount
+    if horizon is None:
+        run = partial(_occupancy, may_be_one=discount.known_complement == 0)
+        return _unless_failed(run, mdp, *arguments, _options(mdp, tol, max_iter, init))
+    if horizon > MAX_INDEX:
+        raise ValueError(f"A horizon of {horizon:,} steps overflows int32. Leave it out to count every step.")
+    return _unless_failed(partial(_finite_occupancy, horizon=horizon), mdp, *arguments)
 
 
 def stationary_distribution(
@@ -107,7 +111,7 @@ def stationary_distribution(
         Array([10.,  9., 81.], dtype=float32)
     """
     arguments = (checked_policy(mdp, policy), checked_start(mdp, start), _options(mdp, tol, max_iter, init))
-    return _unless_failed(mdp, *_stationary(mdp, mdp._checked, plan_for(mdp), *arguments))
+    return _unless_failed(_stationary, mdp, *arguments)
 
 
 def _options(mdp: Model, tol: Any, max_iter: Any, init: Any) -> _Options:
@@ -118,20 +122,28 @@ def _options(mdp: Model, tol: Any, max_iter: Any, init: Any) -> _Options:
     return _Options(tol, MAX_INDEX if max_iter is None else inputs.limit("max_iter", max_iter), init)
 
 
-def _unless_failed(mdp: Model, result: Array, status: Array) -> Array:
-    if is_traced(result, status) or status == Status.CONVERGED:
-        return result
+def _unless_failed(run: Callable[..., _Outcome], mdp: Model, *arguments: Any) -> Array:
+    """The result of `run`. A plain call raises if there is none."""
+    if not is_plain(mdp, arguments):
+        return run(mdp, mdp._checked, plan_for(mdp), *arguments).result
+    plan = plain_plan(mdp)
+    with keeping_factors():
+        outcome = jax.block_until_ready(run(mdp, mdp._checked, plan, *arguments))
+    if outcome.status == Status.PRECISION and plan.linear == "krylov" and mdp.n_states <= DENSE_RESCUE_STATES:
+        outcome = run(mdp, mdp._checked, dataclasses.replace(plan, linear="dense"), *arguments)
+    if (status := Status(int(outcome.status))) is Status.CONVERGED:
+        return outcome.result
     checks.check(mdp)
+    state, dtype = mdp._name(int(outcome.state)), outcome.result.dtype
     reason = {
-        Status.MAX_ITER: "the linear solve did not finish. Raise max_iter.",
-        Status.PRECISION: "rounding keeps the linear solve from the accuracy needed, or a way out of a closed class is "
-        "too unlikely to compute with. If the chain mixes very slowly, "
-        f"jaxdp.to_dense allows a direct solve, which that does not harm. {more_precision(result.dtype, '')}",
-        Status.UNBOUNDED: "at a discount of 1 some states are visited for ever. Mark where episodes end in "
-        "`terminal`, give a horizon, or use stationary_distribution.",
+        Status.MAX_ITER: f"the linear solve did not finish, and most of its mass is in {state}. Raise max_iter.",
+        Status.PRECISION: f"the chain takes too long to leave the region of {state} for {dtype} to be accurate. "
+        + more_precision(dtype, "Check for a move of tiny chance near there."),
+        Status.UNBOUNDED: f"from {state}, some states are visited for ever. Give a horizon, or use "
+        "stationary_distribution.",
         Status.INVALID: "the model's `start` is no distribution.",
     }
-    raise SolveError(f"{Status(int(status)).name}: {reason[Status(int(status))]}")
+    raise SolveError(f"{status.name}: {reason[status]}")
 
 
 def _flow_tangent(params: tuple[Chain, Array, Array], y: Array, ok: Array, push: Pushforward) -> Array:
@@ -144,8 +156,8 @@ def _flow_tangent(params: tuple[Chain, Array, Array], y: Array, ok: Array, push:
 
 def _flow(
     chain: Chain, source: Array, mass: Array, options: _Options, valid: Array, solved: Array | bool = False
-) -> tuple[Array, Array]:
-    """Solves y = source + gamma P^T y, with the total mass given if the chain is `relative`. Returns y and a status.
+) -> _Outcome:
+    """Solves y = source + gamma P^T y, with the total mass given if the chain is `relative`.
 
     If it is `solved` already, y is `options.init`.
     """
@@ -157,7 +169,14 @@ def _flow(
     x, ok = (result.x, ok) if init is None else (jnp.where(solved, init, result.x), ok | solved)
     failure = jnp.where(result.steps >= max_iter, Status.MAX_ITER, Status.PRECISION)
     y = implicit(_flow_tangent, (chain, source, mass), jnp.where(ok, jnp.maximum(x, 0), 0), ok)
-    return y, jnp.where(ok, Status.CONVERGED, jnp.where(valid, failure, Status.INVALID))
+    status = jnp.where(ok, Status.CONVERGED, jnp.where(valid, failure, Status.INVALID))
+    return _Outcome(y, status, first_largest(jnp.where(chain.ended, -1, jnp.abs(finite(result.x)))))
+
+
+def _failing(outcome: _Outcome, states: Array, status: Status) -> _Outcome:
+    """The outcome, with this status if any of the states has that fault, and there is no worse."""
+    fails = states.any() & (outcome.status <= status)
+    return _Outcome(outcome.result, *select(fails, (status, first_largest(states)), outcome[1:]))
 
 
 def _chain(
@@ -173,10 +192,10 @@ def _chain(
     return chain, start, valid & allowed & proper & prepared.valid()
 
 
-def _is_left(chain: Chain, classes: Array, active: Array) -> Array:
-    """Whether a class has a way out that the graph search missed, as too small to tell from rounding or from 0."""
+def _leaking(chain: Chain, classes: Array, active: Array) -> Array:
+    """The states of a class with a way out that the graph search missed, as too small to tell from rounding or from 0."""
     pairs = is_nonzero(as_weights(chain.policy, chain.prepared.R)) & (classes >= 0)[:, None] & active
-    return chain.prepared.far_pairs(2 * (classes + 1), pairs).any()
+    return chain.prepared.far_pairs(2 * (classes + 1), pairs).any(1)
 
 
 @compiled("may_be_one")
@@ -190,32 +209,35 @@ def _occupancy(
     options: _Options,
     *,
     may_be_one: bool,
-) -> tuple[Array, Array]:
+) -> _Outcome:
     chain, start, valid = _chain(model, checked, plan, policy, start, discount)
-    verdict = jnp.array(Status.CONVERGED)
+    doomed = leaking = jnp.zeros_like(chain.ended)
     if may_be_one:
         constant, episodic = lax.stop_gradient(chain), valid & (chain.discount.complement == 0)
         classes = chains.recurrent_classes(constant, episodic)
         paying = policy_mean(chain.prepared.R, chain.policy) != 0
         alone = jax.ops.segment_sum(jnp.ones_like(classes), classes, len(classes)) == 1
         endless = (classes >= 0) & (paying | ~alone)
-        doomed = chains.Search(constant).leading_to(endless, endless.any())
-        verdict = jnp.where((doomed & (start > 0)).any(), Status.UNBOUNDED, verdict)
-        verdict = jnp.where(_is_left(constant, classes, episodic), Status.PRECISION, verdict)
+        doomed, leaking = (
+            chains.Search(constant).leading_to(endless, endless.any()),
+            _leaking(constant, classes, episodic),
+        )
         chain = chain.changed(ended=chain.ended | (classes >= 0))
-    y, status = _flow(chain, start, start / jnp.where(chain.relative, chain.discount.complement, 1), options, valid)
-    status = jnp.maximum(verdict, status)
+    flow = _flow(chain, start, start / jnp.where(chain.relative, chain.discount.complement, 1), options, valid)
+    y, status, state = _failing(
+        _failing(flow, doomed & (start > 0) & ~leaking.any(), Status.UNBOUNDED), leaking, Status.PRECISION
+    )
     visits = jnp.where(chain.ended, 0, y)[:, None] * as_weights(chain.policy, chain.prepared.R)
-    visits = shortlist.among_all(chain.prepared, visits)
-    return nan_unless(
-        status == Status.CONVERGED, visits, (chain.prepared.mass, chain.discount.gamma, policy, start)
-    ), status
+    given = chain.prepared.mass, chain.discount.gamma, policy, start
+    return _Outcome(
+        nan_unless(status == Status.CONVERGED, shortlist.among_all(chain.prepared, visits), given), status, state
+    )
 
 
 @compiled("horizon")
 def _finite_occupancy(
     model: Model, checked: Any, plan: Plan, policy: Array, start: Array | None, discount: Discount, *, horizon: int
-) -> tuple[Array, Array]:
+) -> _Outcome:
     prepared, policy = shortlist.for_policy(model, checked, plan, policy)
     dtype = prepared.R.dtype
     start, valid = normalised_start(start, prepared.terminal, dtype)
@@ -238,7 +260,8 @@ def _finite_occupancy(
     )
     valid &= in_range & allowed.all() & prepared.valid()
     status = jnp.where(valid, Status.CONVERGED, Status.INVALID)
-    return nan_unless(valid, shortlist.among_all(prepared, total + lost), (prepared.mass, gamma, policy, start)), status
+    visits = nan_unless(valid, shortlist.among_all(prepared, total + lost), (prepared.mass, gamma, policy, start))
+    return _Outcome(visits, status, jnp.int32(0))
 
 
 def _classes(chain: Chain, options: _Options, valid: Array) -> tuple[Array, _Options, Array | bool]:
@@ -255,7 +278,10 @@ def _classes(chain: Chain, options: _Options, valid: Array) -> tuple[Array, _Opt
         None if init is None else init.astype(dtype),
         acceptable,
         aim,
-        tried * jnp.minimum(max_iter, chain.plan.sweep_budget).astype(jnp.int32),
+        tried
+        * jnp.minimum(max_iter, STATIONARY_KRYLOV_STEPS if chain.plan.host else chain.plan.sweep_budget).astype(
+            jnp.int32
+        ),
     )
     single = found.error < jnp.inf
     one = jnp.where(chains.Search(chain).reached_from(found.recurrent, single), 0, -1).astype(jnp.int32)
@@ -267,24 +293,24 @@ def _classes(chain: Chain, options: _Options, valid: Array) -> tuple[Array, _Opt
 @compiled()
 def _stationary(
     model: Model, checked: Any, plan: Plan, policy: Array, start: Array | None, options: _Options
-) -> tuple[Array, Array]:
+) -> _Outcome:
     chain, start, valid = _chain(model, checked, plan, policy, start, Discount(jnp.array(1.0), jnp.array(0.0)))
     terminal = chain.ended
     classes, options, solved = _classes(*lax.stop_gradient((chain, options)), valid)
     recurrent = classes >= 0
     # With one class the start is irrelevant. Keeping its transient states in lets derivatives flow to them.
-    single = ~terminal.any() & (classes.max() == jnp.where(recurrent, classes, len(classes)).min())
+    single = ~terminal.any() & chains.is_single(classes)
     inside = single | recurrent
-    arrivals, entry = _flow(chain.changed(ended=inside), start, start, options._replace(init=None), valid)
-    covered = inside & ~terminal
+    entry = _flow(chain.changed(ended=inside), start, start, options._replace(init=None), valid)
+    arrivals, covered = entry.result, inside & ~terminal
     within = chain.changed(
         ended=~covered,
         relative=jnp.array(True),
         singular=True,
         classes=jnp.where(covered, jnp.where(single, 0, classes), -1),
     )
-    shares, status = _flow(within, jnp.zeros_like(start), jnp.where(covered, arrivals, 0), options, valid, solved)
-    shares = overwrite(jnp.where(terminal, arrivals, shares), ~recurrent, 0.0)
-    status = jnp.maximum(entry, status)
-    status = jnp.where(_is_left(lax.stop_gradient(chain), classes, valid & ~single), Status.PRECISION, status)
-    return nan_unless(status == Status.CONVERGED, shares, (chain.prepared.mass, policy, start)), status
+    flow = _flow(within, jnp.zeros_like(start), jnp.where(covered, arrivals, 0), options, valid, solved)
+    shares = overwrite(jnp.where(terminal, arrivals, flow.result), ~recurrent, 0.0)
+    leaking = _leaking(lax.stop_gradient(chain), classes, valid & ~single)
+    _, status, state = _failing(select(entry.status > flow.status, entry, flow), leaking, Status.PRECISION)
+    return _Outcome(nan_unless(status == Status.CONVERGED, shares, (chain.prepared.mass, policy, start)), status, state)

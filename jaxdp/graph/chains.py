@@ -56,6 +56,11 @@ class Search:
         return self._spread(True, states, active)
 
 
+def is_single(classes: Int[Array, " S"]) -> Array:
+    """Whether these labels, with -1 for none, name exactly one class."""
+    return classes.max() == jnp.where(classes >= 0, classes, len(classes)).min()
+
+
 def recurrent_classes(chain: Chain, active: Array) -> Int[Array, " S"]:
     """Labels each recurrent state with a member of its class, and every other state with -1.
 

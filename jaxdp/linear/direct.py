@@ -51,8 +51,8 @@ def _regenerative(chain: Chain) -> Inverse:
     trip's length, and a relative value is what is earned beyond the gain until the chain gets there.
     """
     ones, step = jnp.ones(len(chain.ended), chain.dtype), chain.transition()
-    negligible = jnp.array(roundoff(chain.dtype) ** 2, chain.dtype)
-    home = chain.relative & chain.heaviest(transpose(factor(chain, negligible), ones)(ones))
+    negligible = jnp.array(plan.negligible_complement(chain.dtype), chain.dtype)
+    home = chain.relative & chain.heaviest(transpose(factor(chain, negligible), ones)(negligible**0.5 * ones))
     until_home = factor(chain.changed(ended=chain.ended | home), negligible)
 
     def trips(b: Array) -> tuple[Array, Array]:
@@ -60,8 +60,8 @@ def _regenerative(chain: Chain) -> Inverse:
         return x, chain.average(jnp.where(home, b + step(x), 0))
 
     time, trip = trips(ones)
-    # A state that only the negligible discount stops is in another class, so no one gain fits.
-    time = jnp.where(time.max() * negligible < plan.NEVER_HOME, time, jnp.nan)
+    # A state that only the negligible discount stops is in another class, or too nearly so.
+    time = jnp.where(time.max() * negligible < plan.linear_accuracy(chain.dtype) / plan.HEADROOM, time, jnp.nan)
 
     def solve(b: Array) -> tuple[Array, Array]:
         x, reward = trips(b)

@@ -38,7 +38,11 @@ def stationary(chain: Chain, init: Array | None, acceptable: Array, aim: Array, 
     x = system.normalised(jnp.maximum(x + solved.x, 0), even)
     residual = jnp.abs(system.apply(x)).sum() + plan.RESIDUAL_AIM * u
     home = jnp.arange(n) == first_largest(x)
-    error = 2 * residual * _time_to_reach(chain, home, acceptable / (2 * residual), max_steps > 0)
+    error = (
+        2
+        * residual
+        * _time_to_reach(chain, home, acceptable / (2 * residual), (max_steps > 0) & (residual < acceptable))
+    )
     return Shares(x, error, home | (x > error), solved.steps)
 
 

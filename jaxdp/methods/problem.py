@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 from jaxdp import bounds, plan
 from jaxdp.backups.base import Backup
 from jaxdp.bounds import Advantages, Span, Values
+from jaxdp.linear import checked
 from jaxdp.linear.chain import Chain
 from jaxdp.methods.log import Log
 from jaxdp.models import shortlist
@@ -18,6 +19,7 @@ from jaxdp.models.discount import Discount
 from jaxdp.models.policy import Policy
 from jaxdp.models.prepared import Prepared
 from jaxdp.numerics.arrays import extremes, roundoff
+from jaxdp.numerics.autodiff import Pushforward
 from jaxdp.numerics.records import Record
 
 
@@ -63,6 +65,14 @@ class Estimate(NamedTuple):
     blame: Blame
 
 
+class Root(NamedTuple):
+    """What derivatives are attached to."""
+
+    values: Array
+    gain: Float[Array, " S"]
+    advantage: Array
+
+
 class Doubt(NamedTuple):
     """How far the advantages of a policy's computed values can be believed."""
 
@@ -103,6 +113,8 @@ class Problem(Record):
     damping: ClassVar[float] = 1.0
     """The share of each sweep that is taken."""
     may_be_episodic: ClassVar[bool] = False
+    simpler: ClassVar[Any] = None
+    """A criterion with a smaller program, which serves unless the survey finds `several` end components."""
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -132,7 +144,7 @@ class Problem(Record):
         return self.finish(limits, start, active)
 
     def take_survey(self, active: Array) -> Any:
-        """If it `may_be_episodic`, what the graph decides. The problem keeps that as its field `survey`."""
+        """What the graph decides. A problem that `may_be_episodic` can keep that as its field `survey`."""
         raise NotImplementedError
 
     def for_search(self) -> Self:
@@ -227,3 +239,10 @@ class Problem(Record):
     def derivative_chain(self, policy: Policy, v: Array, active: Array) -> Chain:
         """The chain of the solution's policy, whose system gives derivatives."""
         return self.chain(policy, v)
+
+    def response(
+        self, policy: Policy, root: Root, change: Array, push: Pushforward, active: Array
+    ) -> tuple[Array, Array]:
+        """How the values and the gains move if the policy's backup of them moves by `change`."""
+        chain = self.derivative_chain(policy, root.values, active)
+        return checked.inverse(chain, jnp.where(chain.ended, 0, change), active=active)

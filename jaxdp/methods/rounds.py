@@ -37,7 +37,7 @@ class Task(NamedTuple):
     def first(cls, problem: Problem, limits: Limits, start: Estimate, active: Array) -> "Task":
         high = jnp.where(problem.ended | ~jnp.isfinite(start.values), 0, start.values)
         gain = jnp.where(problem.relative & jnp.isfinite(start.gain), start.gain, 0)
-        zero, values = jnp.zeros_like(gain), Values(high, jnp.zeros_like(high), gain)
+        zero, values = jnp.zeros((), gain.dtype), Values(high, jnp.zeros_like(high), gain)
         target = zero if limits.tol is None else plan.TOL_SHARE * limits.tol / problem.horizon
         R, error = problem.prepared.R, problem.prepared.reward_error
         return cls(R, error, values, start.policy, target, zero, limits.max_iter, start.log, active, jnp.array(True))
@@ -89,7 +89,7 @@ class Progress(NamedTuple):
         """Notes one round. The run ends when neither the policy nor the residual improves."""
         gain, residual_bound = maxima(choice.gain, proved)
         answer = problem.answer(values.high, values.gain)
-        size = found.largest_value + jnp.abs(problem.offset(values.gain))
+        size = found.largest_value + jnp.abs(problem.offset(values.gain)).max()
         negligible = jnp.maximum(roundoff(problem.dtype) * typical(answer, size) / problem.horizon, task.floor)
 
         new_policy = (self.rounds == 0) | (gain > 0)

@@ -7,7 +7,7 @@ real-valued parameter can be traced, batched and differentiated.
 from jaxdp.problems.economics import bus_engine, forest, gambler, savings
 from jaxdp.problems.grids import cliff, grid, gridworld, russell_norvig, small_gridworld, windy_gridworld
 from jaxdp.problems.processes import rouwenhorst, tauchen
-from jaxdp.problems.queues import access_control, queue
+from jaxdp.problems.queues import access_control, queue, tandem
 from jaxdp.problems.stock import car_rental, inventory, perishable
 from jaxdp.problems.synthetic import garnet, random_dense, slippery_grid
 
@@ -30,6 +30,7 @@ __all__ = [
     "savings",
     "slippery_grid",
     "small_gridworld",
+    "tandem",
     "tauchen",
     "windy_gridworld",
 ]

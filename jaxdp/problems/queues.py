@@ -49,6 +49,47 @@ def queue(
     return as_sparse(np.broadcast_to(moves[:, None], (S, len(down), 3)), prob, reward)
 
 
+def tandem(
+    length: int,
+    arrival: ArrayLike = 0.25,
+    *,
+    rates: ArrayLike | Sequence[ArrayLike] = (0.2, 0.35),
+    holding_costs: ArrayLike | Sequence[ArrayLike] = (10.0, 15.0),
+    service_cost: ArrayLike = 100.0,
+) -> SparseMDP:
+    """Two queues in a row, each with a choice of service rate. It mixes slowly, and has no narrow band.
+
+    In state `i * length + j` the queues hold i and j jobs. Action `k * len(rates) + l` serves them at `rates[k]` and
+    `rates[l]`. In one step a job arrives, moves on to the second queue, or leaves, unless that needs a job or a place
+    that is not there. The step costs `(holding_costs[0] * i + holding_costs[1] * j) / length`, and for each server
+    `service_cost * (rate - min(rates)) ** 2`.
+
+    Example:
+        >>> jaxdp.problems.tandem(30)
+        SparseMDP(900 states, 4 actions, 4 successors, float32)
+    """
+    n = inputs.count("length", length)
+    up, speeds = real("arrival", arrival, 0, 1), reals("rates", rates, low=0)
+    holding, effort = reals("holding_costs", holding_costs), real("service_cost", service_cost)
+    inputs.require_shape("holding_costs", holding, (2,), "[queues]")
+    A = len(speeds) ** 2
+    require_room(n**2, A, floats=5, other=45 + 80 / A)
+    xp, (first, second) = arrays_for(up, speeds), (speeds[k] for k in np.divmod(np.arange(A), len(speeds)))
+    stay = 1 - up - first - second
+    if not is_traced(stay) and stay.min() < -1e-6:
+        raise ValueError(
+            f"arrival and rates are probabilities of one step, but {up:g} + 2 * {speeds.max():g} is more than 1. "
+            "Use a shorter step: divide them all by the same number."
+        )
+    prob = xp.stack([up * np.ones(A), first, second, xp.where(stay < 0, 0, stay)], axis=1)
+    state = np.arange(n**2, dtype=np.int32)[:, None]
+    i, j = np.divmod(state, n)
+    moves = state + np.c_[n * (i < n - 1), (1 - n) * ((i > 0) & (j < n - 1)), -1 * (j > 0), 0 * j].astype(np.int32)
+    service = effort * ((first - speeds.min()) ** 2 + (second - speeds.min()) ** 2)
+    reward = -(holding[0] * i + holding[1] * j) / n - service[None]
+    return as_sparse(np.broadcast_to(moves[:, None], (n**2, A, 4)), prob, reward)
+
+
 def access_control(
     n_servers: int = 10,
     p_free: ArrayLike = 0.06,

@@ -81,6 +81,8 @@ def _in_stages(call: stages.Call, start: stages.Start, static: Any) -> tuple[Sol
     if not needed:
         return solution, estimate.blame
     del solution  # Its tables are as large as the next one's.
+    if call.criterion.simpler and not shortlists(call.model) and not stages.survey(call).several:
+        call = dataclasses.replace(call, criterion=call.criterion.simpler)
     return stages.second(call, estimate)
 
 
@@ -88,8 +90,8 @@ def _for_shortlists(plan: Plan, criterion: type[Problem], mdp: Model, discount: 
     episodic = criterion.may_be_episodic and not is_traced(discount)
     if episodic or (start.policy is not None and is_float(start.policy)):
         return dataclasses.replace(plan, every_action=True)
-    # Average reward has a discount of 1 too, but a horizon of 1.
-    horizon = math.inf if criterion.may_be_episodic else 1 / (discount.known_complement or 1)
+    # Average reward has a discount of 1 too, and needs the whole graph if gains differ.
+    horizon = 1 / discount.known_complement if discount.known_complement else math.inf
     return for_shortlists(plan, mdp.n_states, mdp.n_actions, horizon, mdp.dtype)
 
 

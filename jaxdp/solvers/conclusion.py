@@ -5,12 +5,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp import bounds, plan
-from jaxdp.methods.problem import Estimate, Limits, Problem
+from jaxdp.methods.problem import Estimate, Limits, Problem, Root
 from jaxdp.models import shortlist
 from jaxdp.models.policy import Policy, mean_size, policy_mean
 from jaxdp.numerics.arrays import is_float, maxima
 from jaxdp.numerics.autodiff import overwrite
-from jaxdp.solvers.derivative import Root, differentiable
+from jaxdp.solvers.derivative import differentiable
 from jaxdp.solvers.solution import History, Solution, Status, blanked_unless
 
 

@@ -4,36 +4,25 @@ At the solution the residual is zero, and stays so to first order if the values 
 linear system in the policy's chain. A maximum moves as its best action does.
 """
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.linear import checked
-from jaxdp.methods.problem import Problem
+from jaxdp.methods.problem import Problem, Root
 from jaxdp.models.policy import Policy
 from jaxdp.numerics.arrays import is_float, pick
 from jaxdp.numerics.autodiff import Pushforward, implicit
-
-
-class Root(NamedTuple):
-    values: Array
-    gain: Array
-    """One for each state, all equal."""
-    advantage: Array
 
 
 def _tangent(problem: Problem, root: Root, aux: tuple[Policy, Array], push: Pushforward) -> Root:
     (policy, ok), prepared = aux, problem.prepared
     if is_float(policy):  # It moves too, which second derivatives need.
         policy = problem.backup.policy(root.advantage)
-    chain = problem.derivative_chain(policy, root.values, ok)
 
     q = push(lambda moved: jnp.where(prepared.live, moved.action_values(root.values), 0))
     own = push(lambda moved: moved.backup.earned(root.advantage, policy))
     mean = (policy * q).sum(1) if is_float(policy) else pick(q, policy)
-    values, gain = checked.inverse(chain, jnp.where(chain.ended, 0, mean + own), active=ok)
+    values, gain = problem.response(policy, root, mean + own, push, ok)
     future = jax.linearize(lambda v: problem.backup.future(prepared, problem.discount, v), root.values)[1](values)
     return Root(values, gain, jnp.where(prepared.live, q + future - (values + gain)[:, None], 0))
 
