@@ -70,30 +70,25 @@ def test_soft_derivatives_with_a_mask():
 
 @pytest.mark.parametrize("kind", kinds("sparse", "operator"))
 def test_average(kind, dtype):
-    run, solved = jax.jit(lambda arrays: jaxdp.solve_average(build(kind, arrays))), 0
+    run, differing = jax.jit(lambda arrays: jaxdp.solve_average(build(kind, arrays))), 0
     for seed in range(60):
         arrays, P, R = endless(seed, dtype)
         solution, (gain, _) = run(arrays), reference.gain_and_bias(P, R)
-        if np.ptp(gain) > 2e-3:
-            assert solution.status == Status.PRECISION, seed
-        elif np.ptp(gain) < 1e-9:
-            solved += 1
-            assert solution.converged, seed
-            assert np.abs(solution.gain - gain).max() <= solution.error_bound + 1e-12, seed
-            policy = np.eye(A)[solution.policy]
-            earned = reference.limit(reference.chain(P, policy)) @ R[np.arange(S), solution.policy]
-            assert (gain - earned).max() <= 2 * solution.error_bound + 1e-12, seed
-    assert solved > 20
+        differing += np.ptp(gain) > 2e-3
+        assert solution.converged, seed
+        assert np.abs(solution.gain - gain).max() <= solution.error_bound + 1e-12, seed
+        M, reward = reference.chain(P, np.eye(A)[solution.policy]), R[np.arange(S), solution.policy]
+        assert (gain - reference.limit(M) @ reward).max() <= 2 * solution.error_bound + 1e-12, seed
+        tolerance = 100 * np.finfo(dtype).eps * (1 + np.ptp(solution.bias))
+        np.testing.assert_allclose(gain + solution.bias, reward + M @ solution.bias, atol=tolerance, err_msg=seed)
+    assert differing > 10
+    forked = run(padded([[(0, {1: 0.25, 2: 0.75})], [(4, {1: 1})], [(0, {2: 1})]]).astype(dtype))
+    np.testing.assert_allclose(forked.gain[:3], [1, 4, 0], rtol=1e-6)
     periodic = run(padded([[(1, {0: 1}), (0, {1: 1})], [(3, {0: 1})]]).astype(dtype))
     np.testing.assert_allclose(periodic.gain, 1.5, rtol=1e-6)
     np.testing.assert_allclose(periodic.bias[:2], [0, 1.5], rtol=1e-5)
     ending = run(padded([[(1, {0: 0.5, 1: 0.5})], None]).astype(dtype))
     np.testing.assert_allclose([ending.gain[0], ending.bias[1]], [0, -2], rtol=1e-5)
-
-
-def test_different_gains_are_named():
-    with pytest.raises(jaxdp.SolveError, match="gain may differ between states"):
-        jaxdp.solve_average(jaxdp.MDP(np.eye(2)[:, None], [[1], [2]]))
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,7 +1,6 @@
 """Every plan, forced on models small enough for exact arithmetic. Large models get them by their size."""
 
 import dataclasses
-from fractions import Fraction
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import pytest
 import jaxdp
 from jaxdp import Status, plan
 from jaxdp.models.band import Band
-from tests.exact import distance
+from tests.exact import distance, loss
 from tests.models import KINDS, S, build
 from tests.test_solver_table import random_case
 
@@ -24,6 +23,7 @@ PLANS = {
     "band": ({"linear": "banded"}, Band(5), 1),
     # Some models keep to this one, and the others fall back on Krylov steps.
     "reordered band with a border": ({"linear": "banded"}, Band(3, np.int32(np.arange(S)[::-1]), np.int32([0, 8])), 1),
+    "host": ({}, None, 1),
     "sweeps alone": ({"linear": "sweeps", "trial_sweeps": 400, "long_horizon": False, "sharp": False}, None, 0.9),
 }
 
@@ -63,6 +63,8 @@ def entries():
             for k, kind in enumerate(KINDS):
                 optimises, dtype = (i + j + k) % 3 > 0, ["float32", "float64"][(i + j + k // 2) % 2]
                 chosen = j != i % 2 and k == (i + 1) % len(KINDS)
+                if name == "host":
+                    optimises, chosen = True, how is plainly and kind == "sparse"
                 yield pytest.param(name, how, kind, optimises, dtype, marks=[] if chosen else [pytest.mark.full])
 
 
@@ -70,6 +72,8 @@ def entries():
 def test_every_bound_holds(name, how, kind, optimises, dtype, monkeypatch):
     changes, band, largest = PLANS[name]
     monkeypatch.setattr(plan, "choose", lambda *_: dataclasses.replace(GENERAL, **changes))
+    monkeypatch.setattr(plan, "suits_host", lambda _, structure: name == "host" and structure.entries is not None)
+    monkeypatch.setattr(plan, "LEAST_FACTOR_SWEEPS", 0)
     run, accuracy = how(solver(kind, band, optimises)), 1e-3 if dtype == np.float32 else 1e-8
     for seed in range(25):
         for gamma in ([0, 0.5, 0.9, 0.999, 0.999999][seed % 5], 1):
@@ -85,12 +89,14 @@ def test_every_bound_holds(name, how, kind, optimises, dtype, monkeypatch):
                     continue
                 assert distance(solution.value, values) <= bound, case
                 if optimises and bound < np.inf:
-                    assert max(map(Fraction.__sub__, values, exact.evaluate(list(solution.policy)))) <= 2 * bound, case
+                    assert loss(values, exact.evaluate(list(solution.policy))) <= 2 * bound, case
                 # An operator's rounding is relative to the values, so float32 is too coarse for its long horizons.
                 if max_iter <= 3 or (kind == "operator" and dtype == np.float32 and gamma > 0.9):
                     continue
                 assert solution.status == Status.CONVERGED, case
-                if slope is not None and np.isfinite(slope).all():
+                if slope is not None and values[0] == -np.inf:
+                    assert not slope.any(), case
+                elif slope is not None and np.isfinite(slope).all():
                     # Scaling the rewards scales the values.
                     R = np.nan_to_num(arrays.R)
                     size = np.abs(slope).sum() * np.abs(R).max()

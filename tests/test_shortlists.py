@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from fractions import Fraction
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from numpy.testing import assert_allclose
 import jaxdp
 from jaxdp import Status, plan
 from tests import grids, reference
-from tests.exact import Exact, distance
+from tests.exact import Exact, distance, loss
 from tests.models import A, awkward, build, by_default, dtype_by_default
 
 
@@ -58,7 +57,7 @@ def test_every_bound_holds_for_the_whole_model(how, dtype, monkeypatch):
                 continue
             assert distance(solution.value, values) <= bound, case
             if bound < np.inf:
-                assert max(map(Fraction.__sub__, values, exact.evaluate(list(solution.policy)))) <= 2 * bound, case
+                assert loss(values, exact.evaluate(list(solution.policy))) <= 2 * bound, case
             assert solution.status == Status.CONVERGED or max_iter <= 3, case
 
 

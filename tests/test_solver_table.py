@@ -1,6 +1,5 @@
 """Every discounted solver on every kind of model in both dtypes: known traps, then random awkward models."""
 
-from fractions import Fraction
 from functools import cache, partial
 
 import jax
@@ -9,7 +8,7 @@ import pytest
 
 import jaxdp
 from jaxdp import Status
-from tests.exact import Exact, distance
+from tests.exact import Exact, distance, loss
 from tests.models import KINDS, S, awkward, build, padded, random_policy
 
 OPTIMISERS = {
@@ -161,7 +160,7 @@ def check_random(run, dtype, optimises, seeds):
                 if optimises:
                     earned = exact.evaluate(list(solution.policy))
                     assert earned, case
-                    assert max(map(Fraction.__sub__, values, earned)) <= 2 * bound, case
+                    assert loss(values, earned) <= 2 * bound, case
 
 
 def entries():
