@@ -157,12 +157,14 @@ PADDING = 4
 def pair_margins(found: Advantages, scale: Array, earns: Array, exact: Array) -> Float[Array, "S A"]:
     """What to raise each reward of an error problem by, if its largest is `scale`. Any size that is chosen is valid.
 
+    Roundings of like size are topped up to one, so that ties stay ties and need no more rounds of policy iteration.
     The floor is what a linear solve must reach. A pair that changes next to nothing and loses by most of that, as by a
     rare fall, may be `exact`: any margin would make it worth repeating. Values that are all 0 need none.
     """
+    topped_up = 5 / 4 * jnp.clip(scale, found.rounding, 4 * found.rounding)
     floor = plan.least_margin(roundoff(scale.dtype)) * scale
     floor = jnp.where(exact & (found.advantage < -found.size / 2) & (found.size < 4 * floor), 0, floor)
-    return jnp.maximum(found.rounding / 4, floor) + jnp.where(earns, 4 * underflow(scale.dtype), 0)
+    return jnp.maximum(topped_up - found.rounding, floor) + jnp.where(earns, 4 * underflow(scale.dtype), 0)
 
 
 def beyond_margins(padded: Advantages, margins: Array) -> Float[Array, "S A"]:

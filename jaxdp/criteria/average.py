@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxdp import plan
 from jaxdp.backups.maximum import Maximum
 from jaxdp.bounds import Values
 from jaxdp.criteria.total import Total
@@ -43,12 +44,12 @@ class _Homes(NamedTuple):
 
 
 class _Turn(NamedTuple):
+    """The next run of policy iteration, and the estimate so far."""
+
     ended: Array
     classes: Array
     task: Task
     estimate: Estimate
-    differ: Array
-    """Whether the gains were found to."""
 
 
 class Average(Unichain):
@@ -63,63 +64,65 @@ class Average(Unichain):
         return super().finish(limits, start, active)
 
     def finish(self, limits: Limits, start: Estimate, active: Array) -> Estimate:
-        """Two runs of policy iteration: within the components if there are several, and then over all the states."""
+        """Three runs of policy iteration: within each component, for the bias, and with one gain for all if that fits."""
         homes, whole = self.take_survey(active), Task.first(self, limits, start, active)
-        (_, pairs), outside = homes.components, homes.classes < 0
+        outside = homes.classes < 0
+        R = jnp.where(homes.components.pairs | outside[:, None], whole.R, -jnp.inf)
         values = Values(jnp.where(outside, 0, whole.values.high), whole.values.low, 0 * whole.values.gain)
-        R = jnp.where(pairs | outside[:, None], whole.R, -jnp.inf)
         policy = jnp.where(pick(R, start.policy) > -jnp.inf, start.policy, self.backup.policy(R))
         within = whole._replace(R=R, values=values, policy=policy, active=homes.several)
-        one_gain = _Turn(
-            self.ended, jnp.full_like(homes.classes, jnp.where(self.relative, 0, -1)), whole, start, jnp.array(False)
-        )
 
         def run(turn: _Turn) -> Estimate:
             problem = self.changed(ended=turn.ended, classes=turn.classes)
             return policy_iteration.run(problem, turn.task).estimate(problem)
 
-        def choose(_: _Turn, own: Estimate) -> _Turn:
-            return loop.when(homes.several, lambda turn: _after_choosing(self, homes, turn, own), one_gain)
+        def choose(turn: _Turn, own: Estimate) -> _Turn:
+            return loop.when(homes.several, lambda _: _where_to_stay(self, homes, whole, start, own), turn)
+
+        def try_one_gain(turn: _Turn, evaluated: Estimate) -> _Turn:
+            known = turn.estimate._replace(values=evaluated.values, low=evaluated.low)
+            q = self.action_values(known.values)
+            known = known._replace(advantage=q - pick(q, known.policy)[:, None])
+            low, high = extremes(known.gain)
+            alike = known._replace(gain=jnp.full_like(known.gain, high))
+            task = select(homes.several, Task.first(self, limits, alike, high - low <= known.bound), whole)
+            return _Turn(self.ended, jnp.full_like(homes.classes, jnp.where(self.relative, 0, -1)), task, known)
 
         def conclude(turn: _Turn, solved: Estimate) -> _Turn:
-            advantage = self.action_values(solved.values) - (solved.values + turn.estimate.gain)[:, None]
-            advantage -= pick(advantage, turn.estimate.policy)[:, None]
-            with_bias = turn.estimate._replace(values=solved.values, low=solved.low, advantage=advantage)
-            return turn._replace(estimate=select(turn.differ, with_bias, solved))
+            # One optimality equation for all the states gives the better bias.
+            as_good = solved.bound <= jnp.maximum(plan.NEAR_ROUNDING * turn.estimate.bound, turn.task.target)
+            if limits.tol is not None:
+                as_good &= solved.bound <= turn.task.target
+            return turn._replace(estimate=select(as_good | ~homes.several, solved, turn.estimate))
 
-        first = one_gain._replace(ended=outside, classes=homes.classes, task=within)
-        return loop.in_turn(run, [choose, conclude], first).estimate
+        return loop.in_turn(
+            run, [choose, try_one_gain, conclude], _Turn(outside, homes.classes, within, start)
+        ).estimate
 
 
-def _after_choosing(problem: Average, homes: _Homes, one_gain: _Turn, own: Estimate) -> _Turn:
-    """Finds where best to stay, given each component's `own` gain. The next run is for the bias."""
-    prepared, task, no = problem.prepared, one_gain.task, jnp.array(False)
-    unpaid = prepared._replace(
-        R=jnp.where(prepared.R == -jnp.inf, -jnp.inf, jnp.zeros_like(prepared.R)), reward_error=None
-    )
-    total = Total(unpaid, problem.backup, problem.discount, problem.ended)
+def _where_to_stay(problem: Average, homes: _Homes, whole: Task, start: Estimate, own: Estimate) -> _Turn:
+    """The best gains and their policy, given each component's `own`. The next run is for that policy's bias."""
+    prepared, no = problem.prepared, jnp.array(False)
+    unpaid = jnp.where(prepared.R == -jnp.inf, -jnp.inf, jnp.zeros_like(prepared.R))
+    total = Total(prepared._replace(R=unpaid, reward_error=None), problem.backup, problem.discount, problem.ended)
     # Backups have weighed the bias too, so among tied actions their policy is the one to keep.
-    start = one_gain.estimate._replace(values=own.gain, gain=own.gain[0], log=own.log.muted())
+    first = start._replace(values=own.gain, gain=own.gain[0], log=own.log.muted())
     cycles = Cycles(homes.components, jnp.zeros_like(homes.components.pairs), no)
-    best, stays = proper.finish(total, cycles, own.gain, Limits(None, jnp.int32(MAX_INDEX)), start, homes.several)
+    best, stays = proper.finish(total, cycles, own.gain, Limits(None, jnp.int32(MAX_INDEX)), first, homes.several)
     gain, policy, bound = best.values, jnp.where(stays, own.policy, best.policy), own.bound + best.bound
-    log = own.log.revised(bound, since=task.log.iterations)
-    estimate = own._replace(
-        gain=gain, policy=policy, bound=bound, log=log, blame=select(best.bound > own.bound, best.blame, own.blame)
+    log, blame = (
+        own.log.revised(bound, since=start.log.iterations),
+        select(best.bound > own.bound, best.blame, own.blame),
     )
 
-    # The bias of each recurrent class averages 0, and the other states' follows from that.
+    # The bias of each recurrent class averages 0, and that of the other states follows from it.
     chain = problem.chain(policy, gain)
-    chain = chain.changed(classes=recurrent_classes(chain, homes.several))
-    bias = jnp.where(stays, own.values - chain.average(own.values), 0)
-    only = jnp.where(as_weights(policy, task.R) > 0, task.R, -jnp.inf)
-    evaluation = task.next(only, policy, homes.several)._replace(values=Values(bias, 0 * bias, gain))
-    low, high = extremes(gain)
-    differing = _Turn(
-        chain.classes >= 0, jnp.full_like(homes.classes, -1), evaluation._replace(log=log.muted()), estimate, ~no
-    )
-    # Gains that all agree have one optimality equation, whose bias is the better.
-    return select(high - low <= bound, one_gain._replace(task=task._replace(log=log)), differing)
+    classes = recurrent_classes(chain, homes.several)
+    bias = jnp.where(stays, own.values - chain.changed(classes=classes).average(own.values), 0)
+    task = whole.next(jnp.where(as_weights(policy, whole.R) > 0, whole.R, -jnp.inf), policy, homes.several)
+    task = task._replace(values=Values(bias, jnp.zeros_like(bias), gain))
+    estimate = own._replace(gain=gain, policy=policy, bound=bound, log=log, blame=blame)
+    return _Turn(classes >= 0, jnp.full_like(classes, -1), task, estimate)
 
 
 def solve_average(

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from jaxdp import plan
+from jaxdp import bounds, plan
 from jaxdp.bounds import Advantages, Values
 from jaxdp.graph.chains import Search
 from jaxdp.linear.chain import Chain
@@ -33,8 +33,10 @@ class Collapsed(Problem):
     """The pairs that may lie on a cycle with rewards of both signs."""
     may_cycle: Array
     """Whether any policy can be improper."""
-    padding: Array
-    """How many times its own rounding to add to each advantage."""
+    bounding: Array
+    """Whether this is an error problem, whose advantages are padded."""
+    margins: Float[Array, "S A+2"]
+    """If so, what its rewards were raised by."""
 
     @property
     def episodic(self) -> Array:
@@ -70,7 +72,11 @@ class Collapsed(Problem):
 
     def advantages(self, R: Array, reward_error: Array | None, values: Values) -> Advantages:
         found = super().advantages(R, reward_error, values)
-        return found._replace(advantage=found.advantage + self.padding * found.rounding)
+        return found._replace(advantage=found.advantage + jnp.where(self.bounding, bounds.PADDING * found.rounding, 0))
+
+    def excess(self, found: Advantages) -> Float[Array, " S"]:
+        """By how much each state's inequalities fail in an error problem."""
+        return jnp.where(self.ended, 0, bounds.beyond_margins(found, self.margins)[:, : self.follow].max(1))
 
     def chain(self, policy: Policy, v: Array) -> Chain:
         follows = policy == self.follow
@@ -79,7 +85,7 @@ class Collapsed(Problem):
         return chain.changed(ended=self.ended | (policy == self.stop), jumps=jnp.where(follows, leader, -1))
 
     def regular_chain(self, policy: Policy, v: Array, fresh: Array) -> Chain:
-        chain, haste = super().regular_chain(policy, v, fresh), fresh & self.episodic & (self.padding == 0)
+        chain, haste = super().regular_chain(policy, v, fresh), fresh & self.episodic & ~self.bounding
         return chain.changed(discount=chain.discount.at_most(haste * jnp.array(plan.HASTE, self.dtype)))
 
     def improve(self, found: Advantages, policy: Policy, doubt: Doubt) -> Choice:
@@ -89,7 +95,7 @@ class Collapsed(Problem):
         noise = found.noise + jnp.where(self.episodic, plan.level_tie(roundoff(self.dtype)), 0) * own_value
         scores = jnp.stack([advantage - noise, jnp.where(column == policy[:, None], advantage + noise, -jnp.inf)])
         (best, kept), (top, held) = jax.vmap(lambda score: self.elect(*row_maxima(score)))(scores)
-        gain = jnp.where(self.ended, 0, top - held - 2 * doubt.unrefined - doubt.floor)
+        gain = jnp.where(self.ended, 0, top - held - 2 * doubt.unrefined)
         # Keep the current action on a tie, or policy iteration can cycle for ever.
         changes = (gain > 0) | (held == -jnp.inf)
         greedy, gain = jnp.where(changes, best, kept), jnp.where(gain > 0, gain, 0)
@@ -102,8 +108,9 @@ class Collapsed(Problem):
         may_gain = refused & pick(widened(self.mixed, False, False), greedy)
         earning = may_gain & (gain > plan.real_gain(len(gain)) * doubt.residual)
         # In an error problem the margins are gains, so with such a cycle there is no bound to be found.
-        futile = refused.any() & (self.padding > 0) & ~self.mixed.any()
-        return Choice(policy, jnp.where(refused, 0, gain), refused, earning.any(), futile)
+        futile = refused.any() & self.bounding & ~self.mixed.any()
+        proved = self.bounding & self.episodic & (self.excess(found) <= 0).all()
+        return Choice(policy, jnp.where(refused, 0, gain), refused, earning.any(), futile, proved)
 
 
 def _losses(advantage: Array, best: Array, old: Policy, greedy: Policy, first: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The best proper policy and a bound on its values, by up to five runs of policy iteration on the collapsed problem.
+"""The best proper policy and a bound on its values, by several runs of policy iteration on the collapsed problem.
 
 They share one loop, so that it is compiled once. `docs/theory.md` derives the bound.
 """
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp import bounds, plan
-from jaxdp.bounds import Values
+from jaxdp.bounds import Advantages, Values
 from jaxdp.episodes import cycles, plateaus
 from jaxdp.episodes.collapsed import Collapsed, widened
 from jaxdp.episodes.survey import Cycles
@@ -62,40 +62,33 @@ class _State(NamedTuple):
 
 class _Posed(NamedTuple):
     group: Array
-    task: Task
-    margin: Array
-    """What each reward was raised by, or for cycles lowered by."""
     values: Values
-    """Those whose error it is about."""
+    """Those that the run is to check."""
+    task: Task
+    margins: Array
+    """What each reward was raised by, or for cycles lowered by."""
 
 
 def finish(
     total: Problem, known: Cycles, idling: Array, limits: Limits, start: Estimate, active: Array
 ) -> tuple[Estimate, States]:
     """`Problem.finish`, and where the policy stays for ever. `idling` is what that is worth, in a free component."""
-    prepared, free, zero = total.prepared, known.free.pairs, jnp.zeros((), total.dtype)
-    fields = prepared, total.backup, total.discount, total.ended
-    problem = Collapsed(*fields, known.free.label, known.mixed, known.any_other, zero)
-    task = Task.first(problem, limits, start, active)
-    below = jnp.where(total.episodic, plan.FROM_BELOW * roundoff(total.dtype), 0) * jnp.abs(task.values.high)
+    (group, free), task, u = known.free, Task.first(total, limits, start, active), roundoff(total.dtype)
+    below = jnp.where(total.episodic, plan.FROM_BELOW * u, 0) * jnp.abs(task.values.high)
     task = task._replace(
         values=task.values._replace(high=task.values.high - below),
         R=widened(jnp.where(free, -jnp.inf, task.R), jnp.where(free.any(1), idling, -jnp.inf), 0),
         reward_error=jax.tree.map(lambda error: widened(error, 0, 0), task.reward_error),
     )
-    runs = jnp.arange(len(_Run))
-    first = _State(
-        start,
-        jnp.zeros_like(total.ended),
-        task.values,
-        active & (runs == _Run.SOLVE),
-        jnp.full(len(_Run), jnp.inf, zero.dtype),
-    )
+    fields = total.prepared, total.backup, total.discount, total.ended, group, known.mixed, known.any_other
+    problem = Collapsed(*fields, jnp.array(False), jnp.zeros_like(task.R))
 
     def take_turn(turn: Array, state: _State) -> _State:
-        run = jnp.array(_TURNS)[turn]
+        run = jnp.array(_TURNS, jnp.int32)[turn]
         return loop.when(state.wanted[run], partial(_take_turn, _Given(problem, free, limits, task), run), state)
 
+    wanted, unknown = active & (jnp.arange(len(_Run)) == _Run.SOLVE), jnp.full(len(_Run), jnp.inf, total.dtype)
+    first = _State(start, jnp.zeros_like(total.ended), task.values, wanted, unknown)
     estimate, *_, errors = lax.fori_loop(0, len(_TURNS), take_turn, first)
     error = jnp.maximum(errors[_Run.FROM_BELOW], jnp.minimum(errors[_Run.OVER_PLATEAUS], errors[_Run.FROM_ABOVE]))
     error += problem.answer_rounding(largest(estimate.values), estimate.gain)
@@ -106,63 +99,65 @@ def finish(
 
 def _take_turn(given: _Given, run: Array, state: _State) -> _State:
     problem, task = given.problem, given.task
-    first = _Posed(problem.group, task, jnp.zeros_like(task.R), task.values)
+    first = _Posed(problem.group, task.values, task, problem.margins)
     posed = lax.cond(run == _Run.SOLVE, lambda: first, lambda: _pose(given, run, state))
-    bounding = (run != _Run.SOLVE) & (run != _Run.CYCLES)
     problem = problem.changed(
         group=posed.group,
         mixed=problem.mixed & (run != _Run.OVER_PLATEAUS),
         may_cycle=problem.may_cycle | (run == _Run.OVER_PLATEAUS),
-        padding=jnp.where(bounding, bounds.PADDING, problem.padding),
+        bounding=(run != _Run.SOLVE) & (run != _Run.CYCLES),
+        margins=posed.margins,
     )
     result = policy_iteration.run(problem, posed.task._replace(active=state.wanted[run]))
+    given = given._replace(problem=problem)
     readings = [partial(read, given, run, state, posed) for read in (_solved, _bounded, _judged)]
-    return lax.switch(bounding + 2 * (run == _Run.CYCLES), readings, result)
+    return lax.switch(jnp.where(run == _Run.CYCLES, 2, problem.bounding), readings, result)
 
 
 def _pose(given: _Given, run: Array, state: _State) -> _Posed:
     """The task of a run that checks the solution."""
     problem, free, _, task = given
-    estimate, R, u, A = state.estimate, task.R, roundoff(problem.dtype), problem.stop
-    values, policy = Values(estimate.values, estimate.low, estimate.gain), estimate.policy
+    estimate, A = state.estimate, problem.stop
 
-    def with_plateaus(_: tuple[Array, Pairs]) -> tuple[Array, Pairs]:
-        group, unpaid = plateaus.groups(state.raised, state.quiet | free.any(1), problem.ended), R[:, :A] <= 0
-        return group, unpaid & ~problem.ended[:, None] & ~problem.prepared.far_pairs(2 * group, unpaid)
+    def over_plateaus(_: tuple) -> tuple[Array, Values, Pairs]:
+        group, unpaid = plateaus.groups(state.raised, state.quiet | free.any(1), problem.ended), task.R[:, :A] <= 0
+        inside = unpaid & ~problem.ended[:, None] & ~problem.prepared.far_pairs(2 * group, unpaid)
+        return group, problem.changed(group=group).level(state.raised), inside
 
-    group, inside = loop.when(run == _Run.OVER_PLATEAUS, with_plateaus, (problem.group, free))
-    level = problem.changed(group=group).level(select(run == _Run.OVER_PLATEAUS, state.raised, values))
-    found = problem.advantages(jnp.where(widened(inside, False, False), -jnp.inf, R), task.reward_error, level)
+    # A pair that keeps to its group and pays nothing holds its inequality exactly, so it is left out.
+    solved = problem.group, Values(estimate.values, estimate.low, estimate.gain), free
+    group, values, inside = loop.when(run == _Run.OVER_PLATEAUS, over_plateaus, solved)
+    found = problem.advantages(jnp.where(widened(inside, False, False), -jnp.inf, task.R), task.reward_error, values)
 
-    column = lax.broadcasted_iota(jnp.int32, R.shape, 1)
-    taken, follows = column == policy[:, None], column == problem.follow
-    counts = ~follows & ~problem.ended[:, None] & (found.advantage > -jnp.inf) & (taken | (run != _Run.FROM_BELOW))
-    scale, earns = maxima(
-        jnp.where(counts & taken, jnp.abs(found.advantage) + found.rounding, 0), taken & counts & (R != 0)
-    )
-    # Then any move that is not within a group is across a gap, so a mean change of next to nothing is a rare one.
-    apart = (run == _Run.OVER_PLATEAUS) & (jnp.abs(level.high) > plateaus.resolution(level.high))
-    margin = bounds.pair_margins(found, scale, earns, exact=apart[:, None])
-    rewards = jnp.where(run == _Run.FROM_BELOW, -found.advantage, found.advantage) + (found.rounding + margin)
-    # A residual within the margin adds nothing to the bound. With a discount, this one adds a few steps' rewards.
-    least = jnp.maximum(-maxima(jnp.where(counts, -margin, -jnp.inf))[0], plan.least_margin(u) * scale)
-    target = jnp.where(
-        problem.episodic, plan.TOL_SHARE * jnp.minimum(least, scale), plan.SPARE_STEPS * scale / problem.horizon
-    )
-    bounding = task.next(
-        jnp.where(counts, rewards, jnp.where(follows | problem.ended[:, None] & taken, 0, -jnp.inf)),
-        policy,
-        task.active,
-    )
-    bounding = bounding._replace(
-        target=target, floor=jnp.where(problem.episodic, target / 4, 0), seeks_cycles=jnp.array(False)
-    )
-
-    mixed = widened(problem.mixed, False, False) & counts
-    allowed = cycles.allowance(R, mixed, found)
+    mixed = widened(problem.mixed, False, False) & ~problem.ended[:, None]
+    allowed = cycles.allowance(task.R, mixed, found)
     surplus = jnp.where(mixed, found.advantage - found.rounding - allowed, -jnp.inf)
-    stopping = task.next(widened(surplus[:, :A], 0, 0), jnp.full_like(policy, problem.stop), task.active)
-    return _Posed(group, *select(run == _Run.CYCLES, (stopping, allowed), (bounding, margin)), level)
+    stopping = task.next(widened(surplus[:, :A], 0, 0), jnp.full_like(estimate.policy, problem.stop), task.active)
+    bounding = _error_problem(problem, task, run, estimate.policy, values, found)
+    return _Posed(group, values, *select(run == _Run.CYCLES, (stopping, allowed), bounding))
+
+
+def _error_problem(
+    problem: Collapsed, task: Task, run: Array, policy: Array, values: Values, found: Advantages
+) -> tuple[Task, Array]:
+    """Its task, and the margins in its rewards."""
+    column, from_below = lax.broadcasted_iota(jnp.int32, task.R.shape, 1), run == _Run.FROM_BELOW
+    taken, ended = column == policy[:, None], problem.ended[:, None]
+    unpaid = (column == problem.follow) | (ended & taken)
+    counts = ~unpaid & ~ended & (found.advantage > -jnp.inf) & (taken | ~from_below)
+    largest_step = jnp.where(counts & taken, jnp.abs(found.advantage) + found.rounding, 0)
+    scale, earns = maxima(largest_step, counts & taken & (task.R != 0))
+    # Any move that is not within a plateau is across a gap, so a mean change of next to nothing is a rare one.
+    apart = (run == _Run.OVER_PLATEAUS) & (jnp.abs(values.high) > plateaus.resolution(values.high))
+    margins = bounds.pair_margins(found, scale, earns, exact=apart[:, None])
+    rewards = jnp.where(from_below, -found.advantage, found.advantage) + (found.rounding + margins)
+
+    # A residual within the margins adds nothing to the bound. With a discount, this one adds a few steps' rewards.
+    least = -maxima(jnp.where(counts, -margins, -jnp.inf))[0]
+    least = jnp.clip(least, plan.least_margin(roundoff(scale.dtype)) * scale, scale)
+    target = jnp.where(problem.episodic, plan.TOL_SHARE * least, plan.SPARE_STEPS * scale / problem.horizon)
+    task = task.next(jnp.where(counts, rewards, jnp.where(unpaid, 0, -jnp.inf)), policy, task.active)
+    return task._replace(target=target, seeks_cycles=jnp.array(False)), margins
 
 
 def _solved(given: _Given, _: Array, state: _State, __: _Posed, result: Round) -> _State:
@@ -176,10 +171,8 @@ def _solved(given: _Given, _: Array, state: _State, __: _Posed, result: Round) -
 
 def _bounded(given: _Given, run: Array, state: _State, posed: _Posed, result: Round) -> _State:
     problem, estimate, tol = given.problem, state.estimate, given.limits.tol
-    excess = bounds.beyond_margins(result.found, posed.margin)[:, : problem.follow].max(1)
     # A refused action closes a cycle, and the last run judges whether that gains.
-    waived = result.refused & (run == _Run.FROM_ABOVE) & problem.mixed.any() & ~estimate.cut_short
-    excess = jnp.where(problem.ended | waived, 0, excess)
+    excess = jnp.where(result.refused & problem.mixed.any() & ~estimate.cut_short, 0, problem.excess(result.found))
     w = problem.answer(result.values.high, result.values.gain)
     lift = largest((posed.values.high - estimate.values) + (posed.values.low - estimate.low))
     error = bounds.sharp_bound(problem.horizon, w, excess, jnp.zeros_like(w)) + lift
@@ -196,7 +189,7 @@ def _bounded(given: _Given, run: Array, state: _State, posed: _Posed, result: Ro
 
 def _judged(given: _Given, _: Array, state: _State, posed: _Posed, result: Round) -> _State:
     unbounded, estimate = result.progress.unbounded, state.estimate
-    unsettled = cycles.is_unsettled(given.problem, given.free, posed.task.R, posed.margin, result)
+    unsettled = cycles.is_unsettled(given.problem, given.free, posed.task.R, posed.margins, result)
     estimate = estimate._replace(unbounded=unbounded, blame=select(unbounded, result.blame(), estimate.blame))
     return state._replace(estimate=estimate, errors=jnp.where(unsettled, jnp.inf, state.errors))
 

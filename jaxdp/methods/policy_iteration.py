@@ -32,7 +32,7 @@ def step(problem: Problem, task: Task, last: Round) -> Round:
 
     # Policy improvement.
     found = problem.advantages(task.R, task.reward_error, values)
-    evaluation = rounds.assess(problem, task, last, correction, found)
+    evaluation = rounds.assess(problem, last, correction, found)
     choice = problem.improve(found, last.policy, evaluation.doubt)
 
     # The new policy's residual, and what it proves.

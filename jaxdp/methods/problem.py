@@ -80,8 +80,6 @@ class Doubt(NamedTuple):
     """What the next refinement may change them by. Infinite before the first evaluation."""
     residual: Array
     """The largest residual, with its noise."""
-    floor: Array
-    """A gain that counts as nothing."""
 
 
 class Choice(NamedTuple):
@@ -95,6 +93,8 @@ class Choice(NamedTuple):
     """Whether such an action's cycle surely gains."""
     futile: Array | bool = False
     """Whether the run is not worth many more rounds."""
+    enough: Array | bool = False
+    """Whether the values are as good as the run needs."""
 
 
 class Problem(Record):

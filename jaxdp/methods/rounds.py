@@ -25,8 +25,6 @@ class Task(NamedTuple):
     policy: Policy
     target: Array
     """The residual bound at which to stop early."""
-    floor: Array
-    """A residual or a gain that counts as nothing."""
     max_iter: Array
     log: Log
     active: Array
@@ -40,13 +38,13 @@ class Task(NamedTuple):
         zero, values = jnp.zeros((), gain.dtype), Values(high, jnp.zeros_like(high), gain)
         target = zero if limits.tol is None else plan.TOL_SHARE * limits.tol / problem.horizon
         R, error = problem.prepared.R, problem.prepared.reward_error
-        return cls(R, error, values, start.policy, target, zero, limits.max_iter, start.log, active, jnp.array(True))
+        return cls(R, error, values, start.policy, target, limits.max_iter, start.log, active, jnp.array(True))
 
     def next(self, R: Array, policy: Policy, active: Array) -> "Task":
         """A run on other rewards, from values of zero, which is neither logged nor limited."""
         error, values, zero = jax.tree.map(jnp.zeros_like, (self.reward_error, self.values, self.target))
         endless = jnp.full_like(self.max_iter, jnp.iinfo(jnp.int32).max)
-        return Task(R, error, values, policy, zero, zero, endless, self.log.muted(), active, self.seeks_cycles)
+        return Task(R, error, values, policy, zero, endless, self.log.muted(), active, self.seeks_cycles)
 
 
 class Evaluation(NamedTuple):
@@ -90,14 +88,14 @@ class Progress(NamedTuple):
         gain, residual_bound = maxima(choice.gain, proved)
         answer = problem.answer(values.high, values.gain)
         size = found.largest_value + jnp.abs(problem.offset(values.gain)).max()
-        negligible = jnp.maximum(roundoff(problem.dtype) * typical(answer, size) / problem.horizon, task.floor)
+        negligible = roundoff(problem.dtype) * typical(answer, size) / problem.horizon
 
         new_policy = (self.rounds == 0) | (gain > 0)
         refining = (evaluation.excess > negligible) & (evaluation.excess < plan.PROGRESS * self.excess)
         doubtful = self.doubtful + ((gain > 0) & ((gain <= plan.DOUBTFUL_GAIN * evaluation.noise) | choice.futile))
         unbounded = choice.unbounded & task.seeks_cycles
         cycling = (doubtful > plan.DOUBTFUL_ROUNDS) | (self.rounds > len(answer) + plan.SPARE_ROUNDS)
-        done = ~(new_policy | refining) | (residual_bound <= task.target)
+        done = ~(new_policy | refining) | (residual_bound <= task.target) | choice.enough
         done |= cycling | unbounded | (~jnp.isfinite(evaluation.excess) & (self.rounds > 0))
 
         # An iteration is one policy, so refining its values revises the record.
@@ -149,7 +147,7 @@ def corrected(problem: Problem, task: Task, last: Round, correction: Correction)
     return jax.tree.map(lambda x: jnp.where(earns | (last.progress.rounds == 0), x, 0), values)
 
 
-def assess(problem: Problem, task: Task, last: Round, correction: Correction, found: Advantages) -> Evaluation:
+def assess(problem: Problem, last: Round, correction: Correction, found: Advantages) -> Evaluation:
     residual = jnp.where(problem.ended, 0, problem.backup.earned(found.advantage, last.policy))
     noise = (
         policy_mean(found.noise, last.policy) + problem.backup.rounding(found.advantage, residual) / plan.NEAR_ROUNDING
@@ -161,4 +159,4 @@ def assess(problem: Problem, task: Task, last: Round, correction: Correction, fo
     contraction = jnp.maximum(excess, 0) / before
     unrefined = jnp.where(contraction < plan.FAST_REFINEMENT, 2 * contraction * step, 0)
     unrefined = jnp.where(last.progress.rounds == 0, jnp.inf, unrefined)
-    return Evaluation(excess, largest_noise, Doubt(unrefined, left + largest_noise, task.floor))
+    return Evaluation(excess, largest_noise, Doubt(unrefined, left + largest_noise))
