@@ -16,8 +16,10 @@ from jaxdp.methods import sharpening
 from jaxdp.methods.problem import Estimate, Limits, Problem
 from jaxdp.methods.rounds import Round, Task
 from jaxdp.methods.sharpening import Turn
+from jaxdp.models.discount import Discount
 from jaxdp.models.policy import Policy, policy_mean
 from jaxdp.numerics.arrays import is_float, is_subnormal, least_payment, maxima, roundoff
+from jaxdp.numerics.loop import in_any_member
 
 
 class Total(Problem):
@@ -35,9 +37,12 @@ class Total(Problem):
         return self.discount.complement == 0
 
     def take_survey(self, active: Array) -> Survey:
-        if self.backup.adapts and not is_float(jax.eval_shape(self.backup.policy, self.prepared.R)):
-            return survey.of_choices(self, active & self.episodic, self.idles)
-        return survey.of_mixtures(self, active & self.episodic)
+        # The graph is the same at any discount, so a batch of discounts searches it only once.
+        one = Discount(jnp.ones((), self.dtype), jnp.zeros((), self.dtype))
+        chooses = self.backup.adapts and not is_float(jax.eval_shape(self.backup.policy, self.prepared.R))
+        take = partial(survey.of_choices, idles=self.idles) if chooses else survey.of_mixtures
+        active &= self.episodic
+        return take(self.changed(discount=one), in_any_member(active)).only_if(active)
 
     def for_search(self) -> Self:
         """At a discount of 1, a mean reward that counts as 0 is exactly 0, and a subnormal one is not."""

@@ -88,11 +88,13 @@ class Collapsed(Problem):
         chain, haste = super().regular_chain(policy, v, fresh), fresh & self.episodic & ~self.bounding
         return chain.changed(discount=chain.discount.at_most(haste * jnp.array(plan.HASTE, self.dtype)))
 
-    def improve(self, found: Advantages, policy: Policy, doubt: Doubt) -> Choice:
+    def improve(self, values: Values, found: Advantages, policy: Policy, doubt: Doubt) -> Choice:
         column = lax.broadcasted_iota(jnp.int32, found.advantage.shape, 1)
         advantage = jnp.where(column == self.follow, -jnp.inf, found.advantage)
-        own_value = found.size[:, self.stop, None]  # Stopping gives it all up.
-        noise = found.noise + jnp.where(self.episodic, plan.level_tie(roundoff(self.dtype)), 0) * own_value
+        noise = (
+            found.noise
+            + jnp.where(self.episodic, plan.level_tie(roundoff(self.dtype)), 0) * jnp.abs(values.high)[:, None]
+        )
         scores = jnp.stack([advantage - noise, jnp.where(column == policy[:, None], advantage + noise, -jnp.inf)])
         (best, kept), (top, held) = jax.vmap(lambda score: self.elect(*row_maxima(score)))(scores)
         gain = jnp.where(self.ended, 0, top - held - 2 * doubt.unrefined)
@@ -102,6 +104,9 @@ class Collapsed(Problem):
 
         first = doubt.unrefined == jnp.inf
         loss = _losses(advantage, jnp.where(changes, top, held), policy, greedy, first)
+        # Shaped rewards tie, and then only earn their rounding. Sweeps may have picked a slow way to do so.
+        tie = 4 * plan.FROM_BELOW * roundoff(self.dtype) * found.largest_value
+        loss = jnp.where(doubt.after_backups & self.mixed.any() & (loss <= tie), 0, loss)
         policy = _made_proper(self, greedy, loss, self.may_cycle & (first | changes.any()))
         refused = ~first & (policy != greedy)
         # A real gain that closes a cycle can be earned again and again. On any other cycle it is the values' error.
@@ -135,7 +140,7 @@ def _made_proper(problem: Collapsed, policy: Policy, loss: Array, needed: Array)
         least = -maxima(-cost)[0]
         tolerated = jnp.where(least <= tolerated, tolerated, 2 * least)
         chance = widened(prepared.mean(joined.astype(loss.dtype)), 0, 0)
-        score = jnp.where((cost <= tolerated) & (cost < jnp.inf), jnp.where(cost == 0, 2, chance), -1)
+        score = jnp.where((cost <= tolerated) & (cost < jnp.inf), jnp.where(cost == 0, 2 + chance, chance), -1)
         choice, best = problem.elect(*row_maxima(score))
         joins = best >= 0
         return jnp.where(joins, choice, policy), joined | joins, tolerated, joins.any() & (~(joined | joins)).any()

@@ -77,7 +77,11 @@ def finish(
     below = jnp.where(total.episodic, plan.FROM_BELOW * u, 0) * jnp.abs(task.values.high)
     task = task._replace(
         values=task.values._replace(high=task.values.high - below),
-        R=widened(jnp.where(free, -jnp.inf, task.R), jnp.where(free.any(1), idling, -jnp.inf), 0),
+        R=widened(
+            jnp.where(free, -jnp.inf, task.R),
+            jnp.where(free.any(1), idling, -jnp.inf),
+            jnp.where(total.episodic, 0, -jnp.inf),
+        ),
         reward_error=jax.tree.map(lambda error: widened(error, 0, 0), task.reward_error),
     )
     fields = total.prepared, total.backup, total.discount, total.ended, group, known.mixed, known.any_other
@@ -143,7 +147,7 @@ def _error_problem(
     """Its task, and the margins in its rewards."""
     column, from_below = lax.broadcasted_iota(jnp.int32, task.R.shape, 1), run == _Run.FROM_BELOW
     taken, ended = column == policy[:, None], problem.ended[:, None]
-    unpaid = (column == problem.follow) | (ended & taken)
+    unpaid = jnp.where(column == problem.follow, problem.episodic, ended & taken)
     counts = ~unpaid & ~ended & (found.advantage > -jnp.inf) & (taken | ~from_below)
     largest_step = jnp.where(counts & taken, jnp.abs(found.advantage) + found.rounding, 0)
     scale, earns = maxima(largest_step, counts & taken & (task.R != 0))

@@ -42,6 +42,14 @@ class Survey(NamedTuple):
     unbounded: Array
     blame: Blame
 
+    def only_if(self, active: Array) -> "Survey":
+        """This survey, or else one that found nothing."""
+        flagged = jax.tree.map(lambda x: x & active if x.dtype == bool else x, self)
+        if (cycles := flagged.cycles) is None:
+            return flagged
+        label = jnp.where(active, cycles.free.label, jnp.arange(len(self.dead), dtype=jnp.int32))
+        return flagged._replace(cycles=cycles._replace(free=cycles.free._replace(label=label)))
+
     def applied(self, problem: AnyProblem) -> AnyProblem:
         """The problem of the other states: dead ends have ended, and no action that leads to one is available."""
         R = problem.prepared.R

@@ -32,8 +32,8 @@ def step(problem: Problem, task: Task, last: Round) -> Round:
 
     # Policy improvement.
     found = problem.advantages(task.R, task.reward_error, values)
-    evaluation = rounds.assess(problem, last, correction, found)
-    choice = problem.improve(found, last.policy, evaluation.doubt)
+    evaluation = rounds.assess(problem, task, last, correction, found)
+    choice = problem.improve(values, found, last.policy, evaluation.doubt)
 
     # The new policy's residual, and what it proves.
     residual = jnp.where(problem.ended, 0, problem.backup.earned(found.advantage, choice.policy))

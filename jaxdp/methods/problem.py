@@ -80,6 +80,8 @@ class Doubt(NamedTuple):
     """What the next refinement may change them by. Infinite before the first evaluation."""
     residual: Array
     """The largest residual, with its noise."""
+    after_backups: Array
+    """Whether the policy is the greedy one of plain backups, whose rounding chose among tied actions."""
 
 
 class Choice(NamedTuple):
@@ -209,7 +211,7 @@ class Problem(Record):
         """The advantages of the values, for rewards that need not be the model's."""
         return bounds.advantages(R, reward_error, self.discount, values, self.differences(values))
 
-    def improve(self, found: Advantages, policy: Policy, doubt: Doubt) -> Choice:
+    def improve(self, values: Values, found: Advantages, policy: Policy, doubt: Doubt) -> Choice:
         policy, gain = self.backup.improve(found.advantage, found.noise, policy, doubt.unrefined)
         return Choice(policy, gain, jnp.zeros_like(self.ended))
 

@@ -147,7 +147,7 @@ def corrected(problem: Problem, task: Task, last: Round, correction: Correction)
     return jax.tree.map(lambda x: jnp.where(earns | (last.progress.rounds == 0), x, 0), values)
 
 
-def assess(problem: Problem, last: Round, correction: Correction, found: Advantages) -> Evaluation:
+def assess(problem: Problem, task: Task, last: Round, correction: Correction, found: Advantages) -> Evaluation:
     residual = jnp.where(problem.ended, 0, problem.backup.earned(found.advantage, last.policy))
     noise = (
         policy_mean(found.noise, last.policy) + problem.backup.rounding(found.advantage, residual) / plan.NEAR_ROUNDING
@@ -159,4 +159,5 @@ def assess(problem: Problem, last: Round, correction: Correction, found: Advanta
     contraction = jnp.maximum(excess, 0) / before
     unrefined = jnp.where(contraction < plan.FAST_REFINEMENT, 2 * contraction * step, 0)
     unrefined = jnp.where(last.progress.rounds == 0, jnp.inf, unrefined)
-    return Evaluation(excess, largest_noise, Doubt(unrefined, left + largest_noise))
+    after_backups = (last.progress.rounds == 0) & task.log.kept & (task.log.iterations > 0)
+    return Evaluation(excess, largest_noise, Doubt(unrefined, left + largest_noise, after_backups))

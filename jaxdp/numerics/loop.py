@@ -28,15 +28,16 @@ def _varying_with(flag: Array, state: State) -> State:
 
 def when(needed: Array, step: Callable[[State], State], state: State) -> State:
     """One step if it is `needed`. Unlike `lax.cond`, this skips the step under `vmap` too, if no member needs it."""
-    return lax.cond(_in_any_member(needed), lambda: select(needed, step(state), state), lambda: state)
+    return lax.cond(in_any_member(needed), lambda: select(needed, step(state), state), lambda: state)
 
 
 @custom_vmap
-def _in_any_member(flag: Array) -> Array:
+def in_any_member(flag: Array) -> Array:
+    """The flag, or under `vmap` whether it is set for any member."""
     return flag
 
 
-_in_any_member.def_vmap(lambda _, __, flags: (_in_any_member(flags.any()), False))
+in_any_member.def_vmap(lambda _, __, flags: (in_any_member(flags.any()), False))
 
 
 def fixed_point(update: Callable[[Array], Array], flags: Array, active: Array) -> Array:
