@@ -6,13 +6,13 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks import compare, extras, households, machine
-from benchmarks.measure import isolated
+from benchmarks import compare, extras, households, machine, tandem
+from benchmarks.measure import isolated, row_or_failure
 from benchmarks.workloads import WORKLOADS
 
 
 def main() -> int:
-    workloads = [*WORKLOADS, *households.HOUSEHOLDS]
+    workloads = [*WORKLOADS, *households.HOUSEHOLDS, "tandem"]
     choices = f"Workloads: {', '.join(workloads)}. Extras: {', '.join(extras.EXTRAS)}."
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__, epilog=choices)
     parser.add_argument("names", nargs="*", help="the workloads, or the extras, to run (default: all)")
@@ -41,8 +41,13 @@ def main() -> int:
     else:
         stored = [name for name in names if name in WORKLOADS]
         results = compare.run(stored, args.seed, args.scale, not args.no_peers, args.limit)
-        by_hand = {name: households.measure(name, args.scale) for name in names if name not in stored}
+        by_hand = {
+            name: row_or_failure(households.run, name, args.scale) for name in names if name in households.HOUSEHOLDS
+        }
         reports = [results and compare.report(results, host), by_hand and households.report(by_hand)]
+        if "tandem" in names:
+            by_hand["tandem"] = row_or_failure(tandem.run, args.scale)
+            reports.append(tandem.report(by_hand["tandem"]))
         tables = "\n\n".join(filter(None, reports))
         failed = compare.failed(results) or any("failure" in row for row in by_hand.values())
         results |= by_hand

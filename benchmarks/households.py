@@ -1,7 +1,6 @@
 """Two models from economics, beside the loops that an economist would write for them."""
 
 import functools
-import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import numpy as np
 import jaxdp
 from benchmarks import loop, markdown
 from benchmarks.markdown import ratio, seconds, target
-from benchmarks.measure import Row, isolated, timed
+from benchmarks.measure import Row, in_turn
 
 TOL = 1e-6
 # On `aiyagari` this leaves the loop an error of 5e-9, within the 1e-8 that jaxdp promises.
@@ -46,15 +45,6 @@ def _aiyagari(side: float) -> Household:
 HOUSEHOLDS = {"savings": _savings, "aiyagari": _aiyagari}
 
 
-def _in_turn(calls: dict[Any, Callable[[], Any]], repeats: int = 7) -> tuple[dict[Any, float], dict[Any, Any]]:
-    """The median time and the result of each call. They take turns, since the machine's speed changes."""
-    results = {name: jax.block_until_ready(call()) for name, call in calls.items()}
-    rounds = [
-        [timed(lambda call=call: jax.block_until_ready(call()))[0] for call in calls.values()] for _ in range(repeats)
-    ]
-    return dict(zip(calls, map(statistics.median, zip(*rounds, strict=True)), strict=True)), results
-
-
 def run(name: str, scale: float) -> Row:
     """The times of each task, in float64. Raises if the answers differ."""
     jax.config.update("jax_enable_x64", True)
@@ -76,7 +66,7 @@ def run(name: str, scale: float) -> Row:
     by_hand = jax.jit(loop.solve_household, static_argnums=range(3, 8))
     arguments = states["wealth"], gross_return * states["wealth"][:, None] + income[None], Q, utility, gamma, TOL
     loops = {(m, blocks): functools.partial(by_hand, *arguments, m, blocks) for m in SWEEPS for blocks in (False, True)}
-    times, results = _in_turn({"jit": lambda: ours(mdp), "plain": lambda: jaxdp.solve(mdp, gamma, tol=TOL)} | loops)
+    times, results = in_turn({"jit": lambda: ours(mdp), "plain": lambda: jaxdp.solve(mdp, gamma, tol=TOL)} | loops)
     value, policy = results["jit"]
     for key in loops:
         np.testing.assert_allclose(results[key][0].ravel(), value, rtol=0, atol=2 * TOL)
@@ -90,17 +80,9 @@ def run(name: str, scale: float) -> Row:
             "plain": lambda: jaxdp.stationary_distribution(mdp, policy),
             "loop": functools.partial(forward, policy.reshape(states.shape), Q, LEAST_CHANGE),
         }
-        tasks["stationary distribution"], results = _in_turn(calls, repeats=21)
+        tasks["stationary distribution"], results = in_turn(calls, repeats=21)
         np.testing.assert_array_less(np.abs(results["jit"] - results["loop"]).sum(), TOL)
     return {"tasks": tasks}
-
-
-def measure(name: str, scale: float) -> Row:
-    """`run`, in a process of its own."""
-    try:
-        return isolated(run, name, scale)
-    except (TimeoutError, ChildProcessError) as error:
-        return {"failure": str(error)}
 
 
 def report(results: dict[str, Row]) -> str:

@@ -1,4 +1,4 @@
-"""Time and memory, each side in a process of its own. Nothing here imports JAX, so peers stay free of it."""
+"""Time and memory, each side in a process of its own. Loading this does not import JAX, so peers stay free of it."""
 
 import contextlib
 import multiprocessing
@@ -86,3 +86,22 @@ def isolated(function: Callable[..., Row], *arguments: Any) -> Row:
 
 def _once(function: Callable[..., Row], *arguments: Any) -> Iterator[Row]:
     yield function(*arguments)
+
+
+def in_turn(calls: dict[Any, Callable[[], Any]], repeats: int = 7) -> tuple[dict[Any, float], dict[Any, Any]]:
+    """The median time and the result of each call. They take turns, since the machine's speed changes."""
+    import jax
+
+    results = {name: jax.block_until_ready(call()) for name, call in calls.items()}
+    rounds = [
+        [timed(lambda call=call: jax.block_until_ready(call()))[0] for call in calls.values()] for _ in range(repeats)
+    ]
+    return dict(zip(calls, map(statistics.median, zip(*rounds, strict=True)), strict=True)), results
+
+
+def row_or_failure(run: Callable[..., Row], *args: Any) -> Row:
+    """`run(*args)`, in a process of its own."""
+    try:
+        return isolated(run, *args)
+    except (TimeoutError, ChildProcessError) as error:
+        return {"failure": str(error)}

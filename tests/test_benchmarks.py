@@ -62,3 +62,8 @@ def test_a_peer_that_disagrees_is_not_timed_and_fails_the_run(tmp_path: Path) ->
 @pytest.mark.full
 def test_the_households_agree_with_their_loops() -> None:
     assert "aiyagari, stationary distribution |" in run("benchmarks", "savings", "aiyagari", "--scale", "0.1")
+
+
+@pytest.mark.full
+def test_the_tandem_queue_agrees_with_its_rivals() -> None:
+    assert "tandem, stationary distribution |" in run("benchmarks", "tandem", "--scale", "0.02")

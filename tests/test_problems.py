@@ -158,6 +158,7 @@ TRACEABLE = {
         x, 2 * x, assets=[0, x, 5 * x], income=[x, 1], transition=[[x, 1 - x], [0.5, 0.5]],
         risk_aversion=x / 0.4,
     ),
+    "tandem": lambda x: problems.tandem(3, x / 2, rates=[x / 4, x / 2], holding_costs=[x, 1], service_cost=x),
     "queue": lambda x: problems.queue(5, x, rates=[x / 2, x], holding_cost=x, service_cost=x),
     "access_control": lambda x: problems.access_control(2, x, payments=[x, 1]),
     "inventory": lambda x: problems.inventory(
@@ -229,3 +230,10 @@ def test_a_traced_float32_parameter_gives_the_default_type(x64):
 def test_bad_arguments_are_named(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_tandem():
+    mdp = problems.tandem(5)
+    assert_array_equal(np.asarray(mdp.next_state)[[0, 7, 24], 1], [[5, 0, 0, 0], [12, 3, 6, 7], [24, 24, 23, 24]])
+    assert_allclose(np.asarray(mdp.prob)[7, 1], [0.25, 0.2, 0.35, 0.2], rtol=1e-6)
+    assert_allclose(np.asarray(mdp.R)[7, [0, 3]], [-8, -8 - 200 * 0.15**2], rtol=1e-6)

@@ -153,7 +153,7 @@ def _by_state(reward: Any, A: int, terminal: Any) -> Any:
     for s in np.flatnonzero(ends is not None and np.asarray(ends) & (np.abs(reward) > 0))[:1]:
         raise ValueError(
             f"R[{s}] is {reward[s]:g}, but state {s} is terminal, so it is worth 0 and that would never be paid. To "
-            "give a payoff, pay it on the way in, with rewards [A, S, S], or let the state move to an added end "
-            "state, and make that the terminal one."
+            "give a payoff, set it to 0 here and pass the rewards to the solver as `terminal_value`, or pay it on the "
+            "way in, with rewards [A, S, S]."
         )
     return np.broadcast_to(reward[:, None], (len(reward), A))
