@@ -350,12 +350,12 @@ def climbing(u: float, noise: Any, largest_value: Any) -> Any:
 def level_tie(u: float) -> float:
     """The share of a state's value within which its actions tie, or a policy would chase the last bit along ever longer
     routes. It lies midway between one float's digits and two floats'."""
-    return u**1.5
+    return max(u**1.5, 2.0**-50)
 
 
 def plateau_gap(u: float) -> float:
     """The least share by which the values of two plateaus differ. It must exceed what `level_tie` adds up to."""
-    return u / 16
+    return max(u / 16, 2.0**-40)
 
 
 def least_margin(u: float) -> float:
@@ -406,6 +406,11 @@ FACTOR_SHIFT = 2.0**-46
 and refinement removes it from a chain that mixes in fewer steps than its inverse."""
 LEAST_FACTOR_SWEEPS = 256
 """What sparse factors cost, in sweeps, if nothing fills in."""
+
+
+def first_proposal_steps(n_states: int) -> int:
+    """`FIRST_KRYLOV_STEPS` once sweeps have proved slow. A restart before a grid has been crossed loses that work."""
+    return max(FIRST_KRYLOV_STEPS, 4 * math.isqrt(n_states))
 
 
 def negligible_complement(dtype: Any) -> float:

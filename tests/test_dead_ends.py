@@ -63,12 +63,13 @@ def test_error_bound_and_a_first_policy_with_a_dead_end():
 def test_a_dead_end_has_no_derivative_and_spoils_none(soft):
     arrays = padded([[(-1, {0: 0.5, 2: 0.5}), *RISKY[0]], [(-1, {1: 1})] * 2, None]).astype(np.float32)
 
-    def values(R, gamma):
+    def total(R):
         mdp = build("sparse", arrays._replace(R=R))
-        return (jaxdp.solve_soft(mdp, gamma) if soft else jaxdp.solve(mdp, gamma)).value[:2]
+        value = (jaxdp.solve_soft if soft else jaxdp.solve)(mdp, 1.0).value[:2]
+        return value.sum(), value
 
     R = np.nan_to_num(arrays.R)
-    value, slope = jax.jit(lambda R: jax.vjp(lambda R: values(R, 1.0), R)[1](jnp.ones(2)) + (values(R, 1.0),))(R)[::-1]
+    slope, value = jax.jit(jax.grad(total, has_aux=True))(R)
     v = 0
     for _ in range(100):
         v = np.logaddexp(-1 + v / 2, -3) if soft else -2

@@ -59,7 +59,8 @@ def _by_sweeps(chain: Chain, b: Array, target: Array, active: Array) -> tuple[Co
 
 def _by_krylov(chain: Chain, b: Array, target: Array, active: Array) -> Correction:
     system = System(chain)
-    return _with_gain(system, b, krylov.solve(system, system.centre(b), target, active * MAX_INDEX).x)
+    last = krylov.solve(system, system.centre(b), target, active * MAX_INDEX, plan.first_proposal_steps(len(b)))
+    return _with_gain(system, b, last.x)
 
 
 def _by_band(chain: Chain, b: Array, target: Array) -> Correction:

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxdp import bounds, plan
 from jaxdp.methods import iterates
-from jaxdp.methods.iterates import Iterate, Setting
+from jaxdp.methods.iterates import Iterate, Progress, Setting
 from jaxdp.methods.problem import Problem
 from jaxdp.models.policy import policy_mean
 from jaxdp.numerics import loop
@@ -39,7 +39,7 @@ def evaluate(
         problem.prepared.plan, S, A, problem.prepared.model._structure, restricted
     )
     needed = _needed_width(problem, setting, last) / scale
-    correction, count = _sweep_enough(problem, schedule, sweep, start, needed, last.progress.changing)
+    correction, count = _sweep_enough(problem, schedule, sweep, start, needed, last.progress)
     return last.before + scale * correction.astype(scale.dtype), count + A - 1  # A backup costs A sweeps.
 
 
@@ -92,10 +92,12 @@ class _Stride(NamedTuple):
 
 
 def _sweep_enough(
-    problem: Problem, schedule: plan.Schedule, sweep: Sweep, start: Array, needed: Array, changing: Array
+    problem: Problem, schedule: plan.Schedule, sweep: Sweep, start: Array, needed: Array, progress: Progress
 ) -> tuple[Array, Array]:
-    """Sweeps until the change is what is `needed`, or is small beside what the `changing` policy will undo."""
-    u = roundoff(start.dtype)
+    """Sweeps until the change is what is `needed`, or is small beside what a changing policy will undo."""
+    u, changing = roundoff(start.dtype), progress.changing
+    # A policy that held for one round may yet change, so the sweeps that it gets grow with the work so far.
+    most = jnp.where(changing > 0, schedule.most, jnp.clip(2 * progress.work, schedule.most, problem.prepared.plan.sweep_budget))
 
     def stride(last: _Stride) -> _Stride:
         new = lax.fori_loop(0, schedule.stride, sweep, last.correction)
@@ -108,7 +110,7 @@ def _sweep_enough(
     def finished(last: _Stride) -> Array:
         accurate = last.change <= jnp.maximum(needed, 2 * plan.SPAN_NOISE * u)
         enough = (last.change <= plan.useful_change(changing)) & (last.sweeps >= schedule.fewest)
-        spent = last.sweeps >= jnp.where(changing > 0, schedule.most, problem.prepared.plan.sweep_budget)
+        spent = last.sweeps >= most
         noisy = last.change < plan.SWEEP_NOISE * u * last.sweeps
         stalled = noisy & (last.change >= plan.STALLED * last.change_before)
         return accurate | enough | spent | stalled | jnp.isnan(last.change)

@@ -159,6 +159,9 @@ def _back_up(
     if method is None:
         return _unproved(problem, values, policy, log), valid, valid
     estimate, good = _run(method, problem, limits, values, log, valid)
+    if problem.may_be_episodic:  # As when the graph has settled every state.
+        nothing_left = prepared.terminal.all()
+        estimate, good = estimate._replace(bound=jnp.where(nothing_left, 0, estimate.bound)), good | nothing_left
     # An episodic solve has no bound, and no policy that is sure to end, until policy iteration has looked.
     return estimate, valid & ~good & (problem.episodic | ~estimate.cut_short), valid
 
