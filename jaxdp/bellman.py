@@ -1,7 +1,7 @@
 """The Bellman operators, as pure functions of any kind of model. They apply the same backups as the solvers.
 
 Bad concrete input raises ValueError. Bad traced input gives NaN, or -1 for actions. A terminal state is worth
-its `terminal_value`, by default 0, whatever `v` says. A state that is worth -inf makes every action that can lead to it so.
+its `terminal_value`, by default 0, whatever `v` says. An action that can lead to a value of -inf is worth that.
 """
 
 from typing import Any

@@ -88,8 +88,6 @@ TABLE_ENTRIES = 2**22
 """The most computed transitions to store for a whole model: about 50 MB."""
 CHAIN_ENTRIES = 2**24
 """The same for one policy, whose table is read far more often."""
-DENSE_RESCUE_STATES = 4096
-"""Up to this many states, a plain call inverts a chain that is too slow for anything else. That takes some seconds."""
 HOST_ENTRIES = 2**25
 """The most transitions to list for the host, where their copies take about a gigabyte."""
 SCATTERED_ENTRIES = 2**21
@@ -144,6 +142,13 @@ def choose(n_states: int, structure: Structure, bandwidth: int | None) -> Plan:
 def suits_host(n_states: int, structure: Structure) -> bool:
     """Whether a plain call gains by handing lists of the transitions to SciPy."""
     return n_states > MATRIX_STATES and structure.entries is not None and structure.entries <= HOST_ENTRIES
+
+
+def can_invert(n_states: int, n_actions: int, structure: Structure) -> bool:
+    """Whether a chain that is too slow for anything else can be solved as a matrix, in some seconds and a gigabyte."""
+    copied = structure.restricts != "never" and not structure.matrix_free
+    # Rows that cannot be copied out are read by one backup for each state, all at once.
+    return n_states <= 4096 and (copied or n_states * (structure.entries or n_states * n_actions) <= 2**27)
 
 
 def for_horizon(general: Plan, horizon: float, dtype: Any, *, has_tol: bool = True, direct: bool = False) -> Plan:
@@ -322,11 +327,11 @@ the rounding of the rewards, of the probabilities and of the search itself."""
 FAIR_BET = 4
 """In roundoffs of their size, what terms that should cancel leave: each was rounded, weighted and added."""
 PLATEAU_TRIES = 4
-"""How often to join plateaus anew."""
+"""How often to join plateaus anew. On FrozenLake one try in five fails, and no map of a thousand has needed a fifth."""
 FROM_BELOW = 1024
 """In roundoffs of each value, how far below it policy iteration starts. It is more than sweeps overshoot by."""
 HASTE = 2.0**-20
-"""The extra discount on a new policy's first evaluation. Values then stay low where that policy would dawdle for about a
+"""The extra discount on a new policy's first evaluation. Values then stay low where it would dawdle for about a
 million steps, so it gives way to a quicker one that ties with it."""
 RARE_JUMP = 1024
 """A mean change within the noise hides one this many times as large only if that is rare."""
@@ -349,7 +354,7 @@ def climbing(u: float, noise: Any, largest_value: Any) -> Any:
 
 def level_tie(u: float) -> float:
     """The share of a state's value within which its actions tie, or a policy would chase the last bit along ever longer
-    routes. It lies midway between one float's digits and two floats'."""
+    routes. In float32 it lies midway between one float's digits and two floats'. Float64 needs no second float."""
     return max(u**1.5, 2.0**-50)
 
 
@@ -359,8 +364,8 @@ def plateau_gap(u: float) -> float:
 
 
 def least_margin(u: float) -> float:
-    """The share of an error problem's largest reward that is added even where nothing is rounded. Two floats resolve it,
-    and over the longest episode that can be solved it adds up to little."""
+    """The share of an error problem's largest reward that is added even where nothing is rounded. Two floats resolve
+    it, and over the longest episode that can be solved it adds up to little."""
     return u**0.75
 
 
@@ -402,8 +407,8 @@ SLOW_MODE_SHARE = 1e-5
 """An irregular vector holds about 1 / sqrt(S) of any one mode. A probe looks down to this share of that, which is
 also about the chance that it holds too little of a slow mode to show it."""
 FACTOR_SHIFT = 2.0**-46
-"""The share that sparse factors add to their diagonal. It must outweigh the rounding of the last pivot of a closed class,
-and refinement removes it from a chain that mixes in fewer steps than its inverse."""
+"""The share that sparse factors add to their diagonal. It must outweigh the rounding of a closed class's last
+pivot, and refinement removes it from a chain that mixes in fewer steps than its inverse."""
 LEAST_FACTOR_SWEEPS = 256
 """What sparse factors cost, in sweeps, if nothing fills in."""
 

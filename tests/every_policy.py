@@ -1,4 +1,4 @@
-"""What each deterministic policy of a small model earns, in NumPy. The best of them is the optimum of each criterion."""
+"""What each deterministic policy of a small model earns, in NumPy. The best of them is each criterion's optimum."""
 
 import itertools
 

@@ -104,7 +104,7 @@ def test_no_policy_does_better(name, how, kind, dtype, monkeypatch):
             return error.solution
 
     run, solved, infinite = jax.jit(solve) if how == "traced" else solve, 0, 0
-    for seed in range(int(__import__("os").environ.get("N", 100))):
+    for seed in range(100):
         arrays, given, best, earned = case(name, seed, dtype)
         solution = jax.device_get(run(arrays, given))
         assert solution.status == (Status.UNBOUNDED if best is None else Status.CONVERGED), seed

@@ -181,6 +181,19 @@ def test_a_weight_as_small_as_noise_still_counts():
         jaxdp.stationary_distribution(mdp, [0, 0], start=0)
 
 
+@pytest.mark.full
+def test_a_way_out_as_small_as_noise_is_right_or_refused():
+    mdp = operator(lambda p, v: jnp.stack([v[1] + p * (v[0] - v[1]), v[1]]), np.float32(0.999999), [[0], [0]])
+    ending, options = mdp.replace(terminal=[False, True]), {"terminal_value": [0, 1], "allow_unconverged": True}
+    for solution in (
+        jaxdp.solve(ending, 1, **options),
+        jaxdp.evaluate(ending, [0, 0], 1, **options),
+        jaxdp.solve_reach(mdp, [False, True], allow_unconverged=True),
+    ):
+        assert abs(solution.value[0] - 1) <= solution.error_bound
+    assert jaxdp.solve_shortest_path(mdp, [False, True], allow_unconverged=True).error_bound == np.inf
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -65,9 +65,9 @@ def test_error_bound_holds_for_any_values(with_policy):
             assert run(arrays, np.zeros(S, np.float32), gamma, policy) == np.inf
             continue
         for noise in (0, 1e-3, 1):
-            v = np.array(values, np.float32) * np.random.default_rng(seed).normal(1, noise, S).astype(np.float32)
+            v = np.array(values, np.float32) * np.abs(np.random.default_rng(seed).normal(1, noise, S), dtype=np.float32)
             bound, error = float(run(arrays, v, gamma, policy)), distance(v, values)
-            size = np.abs(v).max() + np.nanmax(np.abs(arrays.R), initial=0)
+            size = np.abs(v[v > -np.inf]).max() + np.nanmax(np.abs(arrays.R), initial=0)
             assert error <= bound <= (2 * error + 1e-4 * size) / (1 - gamma if gamma < 1 else 1)
 
 

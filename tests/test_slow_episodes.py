@@ -64,11 +64,11 @@ def test_a_hundred_frozen_lakes(size, dtype):
 def ladder(n):
     """Climbing slips back to the foot half the time, so the top takes 2^n steps. Giving up is a fair coin.
 
-    The top is worth 3 / 4, and the last two states are the goal and the failure.
+    From the top one can climb down, or win with a chance of 3 / 4. The last two states are winning and losing.
     """
     next_state = np.array([[[s + 1, 0], [n, n + 1]] for s in range(n + 2)]).clip(0, n + 1)
     prob = np.full((n + 2, 2, 2), 0.5)
-    next_state[n - 1, 0], prob[n - 1, 0] = [n, n + 1], [0.75, 0.25]
+    next_state[n - 1], prob[n - 1, 0] = [[n, n + 1], [0, 0]], [0.75, 0.25]
     return jaxdp.SparseMDP(next_state, prob, np.zeros((n + 2, 2)), terminal=np.arange(n + 2) >= n)
 
 

@@ -46,7 +46,7 @@ def start_value(mdp: Model, value: ArrayLike, *, start: ArrayLike | None = None)
 
 
 @compiled("dtype")
-def _mean(start: Array | None, terminal: Array, value: Array, *, dtype: jnp.dtype) -> Array:
+def _mean(start: Array | None, terminal: Any, value: Array, *, dtype: jnp.dtype) -> Array:
     weights, valid = normalised_start(start, terminal, dtype)
     weights, value = jnp.broadcast_to(weights, value.shape), value.astype(dtype)
     infinite = jnp.where(is_nonzero(weights) & jnp.isinf(value), lax.stop_gradient(value), 0).sum(-1)

@@ -28,7 +28,7 @@ from jaxdp.numerics.arrays import first_largest, is_nonzero, select, two_sum
 from jaxdp.numerics.autodiff import Pushforward, finite, implicit, nan_unless, overwrite, transpose
 from jaxdp.numerics.memory import MAX_INDEX
 from jaxdp.numerics.sharding import compiled
-from jaxdp.plan import DENSE_RESCUE_STATES, STATIONARY_KRYLOV_STEPS, Plan, linear_accuracy
+from jaxdp.plan import STATIONARY_KRYLOV_STEPS, Plan, can_invert, linear_accuracy
 from jaxdp.solvers.failure import more_precision
 from jaxdp.solvers.solution import SolveError, Status
 
@@ -129,7 +129,11 @@ def _unless_failed(run: Callable[..., _Outcome], mdp: Model, *arguments: Any) ->
     plan = plain_plan(mdp)
     with keeping_factors():
         outcome = jax.block_until_ready(run(mdp, mdp._checked, plan, *arguments))
-    if outcome.status == Status.PRECISION and plan.linear == "krylov" and mdp.n_states <= DENSE_RESCUE_STATES:
+    if (
+        outcome.status == Status.PRECISION
+        and plan.linear == "krylov"
+        and can_invert(mdp.n_states, mdp.n_actions, mdp._structure)
+    ):
         outcome = run(mdp, mdp._checked, dataclasses.replace(plan, linear="dense"), *arguments)
     if (status := Status(int(outcome.status))) is Status.CONVERGED:
         return outcome.result
@@ -137,7 +141,7 @@ def _unless_failed(run: Callable[..., _Outcome], mdp: Model, *arguments: Any) ->
     state, dtype = mdp._name(int(outcome.state)), outcome.result.dtype
     reason = {
         Status.MAX_ITER: f"the linear solve did not finish, and most of its mass is in {state}. Raise max_iter.",
-        Status.PRECISION: f"the chain takes too long to leave the region of {state} for {dtype} to be accurate. "
+        Status.PRECISION: f"leaving the region of {state} is too unlikely for {dtype} to compute with. "
         + more_precision(dtype, "Check for a move of tiny chance near there."),
         Status.UNBOUNDED: f"from {state}, some states are visited for ever. Give a horizon, or use "
         "stationary_distribution.",
@@ -193,7 +197,7 @@ def _chain(
 
 
 def _leaking(chain: Chain, classes: Array, active: Array) -> Array:
-    """The states of a class with a way out that the graph search missed, as too small to tell from rounding or from 0."""
+    """The states of a class with a way out that the graph search missed, as too small to tell from rounding or 0."""
     pairs = is_nonzero(as_weights(chain.policy, chain.prepared.R)) & (classes >= 0)[:, None] & active
     return chain.prepared.far_pairs(2 * (classes + 1), pairs).any(1)
 

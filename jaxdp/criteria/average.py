@@ -64,7 +64,7 @@ class Average(Unichain):
         return super().finish(limits, start, active)
 
     def finish(self, limits: Limits, start: Estimate, active: Array) -> Estimate:
-        """Three runs of policy iteration: within each component, for the bias, and with one gain for all if that fits."""
+        """Three runs of policy iteration: in each component, for the bias, and with one gain if that fits all."""
         homes, whole = self.take_survey(active), Task.first(self, limits, start, active)
         outside = homes.classes < 0
         R = jnp.where(homes.components.pairs | outside[:, None], whole.R, -jnp.inf)
@@ -110,6 +110,7 @@ def _where_to_stay(problem: Average, homes: _Homes, whole: Task, start: Estimate
     cycles = Cycles(homes.components, jnp.zeros_like(homes.components.pairs), no)
     best, stays = proper.finish(total, cycles, own.gain, Limits(None, jnp.int32(MAX_INDEX)), first, homes.several)
     gain, policy, bound = best.values, jnp.where(stays, own.policy, best.policy), own.bound + best.bound
+    bound = jnp.where(prepared.may_leave(*homes.components).any(), jnp.inf, bound)
     log, blame = (
         own.log.revised(bound, since=start.log.iterations),
         select(best.bound > own.bound, best.blame, own.blame),

@@ -69,7 +69,7 @@ class Unichain(Problem):
     def response(
         self, policy: Policy, root: Root, change: Array, push: Pushforward, active: Array
     ) -> tuple[Array, Array]:
-        """Each recurrent class responds by itself. The other states take their gain, and then their bias, from those."""
+        """Each recurrent class responds by itself. The other states take their gain and bias from those."""
         chain = self.chain(policy, root.values)
         classes = jnp.where(self.ended, -1, recurrent_classes(lax.stop_gradient(chain), active))
         # One class needs only the first solve, if it takes in the states that lead to it.

@@ -18,7 +18,7 @@ class _Sweep(NamedTuple):
     unproved: States
     least_rise: Array
     since_least: Array
-    count: Array
+    sweeps: Array
     done: Array
 
 
@@ -41,9 +41,9 @@ def not_losing(problem: Problem, trap: Pairs) -> States:
         unproved = inside & ~(change < 0)
         rise, some, not_all = maxima(jnp.where(inside, new - v, -jnp.inf), unproved, inside & ~unproved)
         since_least = jnp.where(rise < last.least_rise, 0, last.since_least + 1)
-        stalled = (since_least > len(v) + plan.FROZEN_BACKUPS) | (last.count >= plan.MOST_BACKUPS)
+        stalled = (since_least > len(v) + plan.FROZEN_BACKUPS) | (last.sweeps >= plan.MOST_BACKUPS)
         least_rise = jnp.minimum(rise, last.least_rise)
-        return _Sweep(v / 2 + new / 2, unproved, least_rise, since_least, last.count + 1, ~(some & not_all) | stalled)
+        return _Sweep(v / 2 + new / 2, unproved, least_rise, since_least, last.sweeps + 1, ~(some & not_all) | stalled)
 
     zeros, none = jnp.zeros_like(R[:, 0]), jnp.int32(0)
     first = _Sweep(zeros, inside, jnp.array(jnp.inf, R.dtype), none, none, ~inside.any())

@@ -1,7 +1,7 @@
 """Regions in which the values are level, or nearly so.
 
-Tied actions can keep an episode on such a plateau for exponentially long, as along a wall in FrozenLake, and over so many
-steps no margin for rounding can be afforded. But a difference of equal numbers has no rounding. So the upper bound is
+Tied actions can keep an episode on such a plateau for exponentially long, as along a wall in FrozenLake, and no
+margin for rounding can be afforded so often. But a difference of equal numbers has no rounding. So the upper bound is
 taken with each plateau as one group, which can only raise the values, whatever the groups are.
 """
 

@@ -41,6 +41,8 @@ class Survey(NamedTuple):
     cycles: Cycles | None
     unbounded: Array
     blame: Blame
+    unsure: Array
+    """Whether any of that may rest on taking an operator's weight for noise."""
 
     def only_if(self, active: Array) -> "Survey":
         """This survey, or else one that found nothing."""
@@ -57,11 +59,12 @@ class Survey(NamedTuple):
         return problem.changed(prepared=problem.prepared._replace(R=R), ended=problem.ended | self.dead | self.idle)
 
     def added_to(self, estimate: Estimate, R: Array) -> Estimate:
-        """An estimate for the `applied` problem, whose rewards these are, as one for the whole. -inf marks dead ends."""
+        """An estimate for the `applied` problem, with rewards R, as one for the whole. -inf marks dead ends."""
         return estimate._replace(
             values=jnp.where(self.dead, -jnp.inf, jnp.where(estimate.values == -jnp.inf, jnp.nan, estimate.values)),
             advantage=jnp.where(self.dead[:, None], R, estimate.advantage),
-            unbounded=estimate.unbounded | self.unbounded,
+            bound=jnp.where(self.unsure, jnp.inf, estimate.bound),
+            unbounded=(estimate.unbounded | self.unbounded) & ~self.unsure,
             blame=select(self.unbounded, self.blame, estimate.blame),
         )
 
@@ -85,7 +88,13 @@ def of_choices(problem: Problem, active: Array, idles: bool) -> Survey:
     # A cycle that pays and never costs earns without limit, however rarely it pays.
     earning = (costless.pairs & pays).any(1)
     lasting = pits.not_losing(problem, cycles.mixed & dead[:, None] & ~earning.any())
-    return _concluded(problem, dead, live & ~sure, jnp.zeros_like(dead), cycles, earning, lasting)
+    trapped = live & dead[:, None] & ~prepared.can_enter(~dead)
+    claims = (
+        jnp.stack([free.label, costless.label, dead]),
+        jnp.stack([free.pairs, costless.pairs & earning.any(), sure | trapped]),
+    )
+    unsure = lax.map(lambda claim: prepared.may_leave(*claim), claims).any()
+    return Survey(dead, live & ~sure, jnp.zeros_like(dead), cycles, *_verdict(problem, dead, earning, lasting), unsure)
 
 
 def of_mixtures(problem: Problem, active: Array) -> Survey:
@@ -116,14 +125,16 @@ def of_mixtures(problem: Problem, active: Array) -> Survey:
         only_losing = endless & never_reaching(~unpaid & ~losing, trapped)
         pit = used & (endless & never_reaching(only_losing, trapped))[:, None]
     lasting = pits.not_losing(problem, pit & ~earning.any())
-    return _concluded(problem, dead, prepared.live & prepared.can_enter(dead), idle, None, earning, lasting)
+    doomed, region = prepared.live & prepared.can_enter(dead), jnp.where(dead, 2, ~ends)
+    kept = jnp.where(dead[:, None], ~prepared.can_enter(~dead), idle[:, None])
+    unsure = prepared.may_leave(region, used & kept) | prepared.may_leave(dead, used & ~dead[:, None] & ~doomed)
+    return Survey(dead, doomed, idle, None, *_verdict(problem, dead, earning, lasting), unsure.any())
 
 
-def _concluded(
-    problem: Problem, dead: States, doomed: Pairs, idle: States, cycles: Cycles | None, earning: States, lasting: States
-) -> Survey:
+def _verdict(problem: Problem, dead: States, earning: States, lasting: States) -> tuple[Array, Blame]:
+    """Whether the problem is unbounded, and why."""
     no_end = dead & (dead | problem.prepared.terminal).all()
     faults = jnp.stack([earning, lasting, no_end])
     kind = first_largest(faults.any(1))
     blame = Blame(first_largest(faults[kind]), jnp.array([Cause.EARNS, Cause.CANCELS, Cause.NO_END], jnp.int32)[kind])
-    return Survey(dead, doomed, idle, cycles, faults.any(), blame)
+    return faults.any(), blame

@@ -88,6 +88,8 @@ def _width(square: Any) -> int:
     links = (square + square.T).tocsr()
     # A state with very many links, as after a restart, is eliminated last and joins no others before then.
     usual = np.diff(links.indptr) ** 2 <= plan.MOST_BORDER * square.shape[0] + plan.MATRIX_STATES**2
-    links = links if usual.all() else links[usual][:, usual]
-    place, entries = np.argsort(csgraph.reverse_cuthill_mckee(links, True)) if usual.any() else [], links.tocoo()
-    return int((~usual).sum() + np.abs(np.take(place, entries.row) - np.take(place, entries.col)).max(initial=0))
+    if not usual.any():
+        return len(usual)
+    links = links[usual][:, usual]
+    place, entries = np.argsort(csgraph.reverse_cuthill_mckee(links, True)), links.tocoo()
+    return int((~usual).sum() + np.abs(place[entries.row] - place[entries.col]).max(initial=0))

@@ -44,7 +44,7 @@ class Blame(NamedTuple):
     """For the message, if a solve fails."""
 
     state: Array
-    cause: Array
+    cause: Array | Cause
 
 
 class Estimate(NamedTuple):

@@ -126,7 +126,7 @@ class Round(NamedTuple):
         advantage = self.found.advantage[:, : problem.prepared.R.shape[1]] - self.residual[:, None]
         bound = jnp.where(progress.rounds > 0, bound, jnp.inf)
         outcome = progress.log, progress.cut_short, progress.unbounded, self.blame()
-        return Estimate(*values, advantage, self.policy, bound, *outcome)
+        return Estimate(values.high, values.low, values.gain, advantage, self.policy, bound, *outcome)
 
     def blame(self) -> Blame:
         """The state with the worst residual. If a cycle gains, that is where it was refused."""

@@ -106,6 +106,12 @@ class Prepared(NamedTuple):
         pairs &= self.live
         return when(pairs.any(), lambda pairs: pairs & model._moves_far(place), pairs)
 
+    def may_leave(self, region: Array, pairs: Bool[Array, "S A"]) -> Bool[Array, " S"]:
+        """Where pairs that a search found to keep to their region have a way out that it took for rounding noise."""
+        if self.model._magnitudes() is None:
+            return jnp.zeros(len(pairs), bool)
+        return self.far_pairs(2 * region.astype(jnp.int32), pairs).any(1)
+
     def shares_matrix(self, batched: Any) -> bool:
         """Whether a batch, in which the flagged leaves vary, can do its backups as one matrix product."""
         transitions = [getattr(batched.model, name) for name in self.model._leaves]

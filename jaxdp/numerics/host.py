@@ -26,7 +26,7 @@ def has_host() -> bool:
         return False
 
 
-def on_host(active: Array, fn: Callable[..., Result], otherwise: Result, *args: Any) -> Result:
+def on_host(active: Array, fn: Callable[..., Any], otherwise: Result, *args: Any) -> Result:
     """`fn(*args)` on NumPy arrays if `active`, and else `otherwise`, whose shapes and types the result takes."""
     like, given = (jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), x) for x in (otherwise, args))
 

@@ -62,7 +62,7 @@ def _unbounded(cause: Cause, state: str, mdp: Model, soft: bool) -> str:
             f"from {state}, putting off the end earns without limit, since entropy counts as reward. Make each step "
             "cost more than the temperature times log(actions), or use a discount below 1."
         )
-    return f"from {state} a cycle earns without limit. Check the rewards there, or use solve_average for the reward a step."
+    return f"from {state} a cycle earns without limit. Check the rewards there, or use solve_average."
 
 
 def _unconverged(status: Status, state: str, solution: Solution, tol: object) -> str:
@@ -75,7 +75,8 @@ def _unconverged(status: Status, state: str, solution: Solution, tol: object) ->
             f"init=error.solution.value. {_LAST_ITERATE}"
         )
     if not np.isfinite(bound) and (overflows := ~(np.asarray(solution.value) < np.inf)).any():
-        return f"the values overflow {dtype}, first in state {overflows.argmax() % overflows.shape[-1]}. Scale the rewards down."
+        first = overflows.argmax() % overflows.shape[-1]
+        return f"the values overflow {dtype}, first in state {first}. Scale the rewards down."
     if solution.value.ndim > 1:
         advice = more_precision(dtype, "Use fewer steps.")
         return f"rounding in {dtype} adds up over so long a horizon, most in {state}: {reached}. {advice}"
