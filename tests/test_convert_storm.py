@@ -25,7 +25,7 @@ endrewards
 
 def built(tmp_path, kind, build=stormpy.build_model):
     (path := tmp_path / "coin.prism").write_text(COIN.format(kind=kind))
-    return build(stormpy.parse_prism_program(str(path), prism_compat=True))
+    return build(stormpy.parse_prism_program(str(path), True))
 
 
 def test_a_chain_with_rewards_by_state_and_by_action(tmp_path):
@@ -41,8 +41,8 @@ def test_what_cannot_be_converted_is_named(tmp_path):
         jaxdp.from_storm(built(tmp_path, "mdp"), rewards="time")
     with pytest.raises(ValueError, match="type is CTMC"):
         jaxdp.from_storm(built(tmp_path, "ctmc"))
-    with pytest.raises(ValueError, match="a number for each probability"):
-        jaxdp.from_storm(built(tmp_path, "dtmc", stormpy.build_parametric_model))
+    with pytest.raises(ValueError, match="takes a sparse model"):
+        jaxdp.from_storm(built(tmp_path, "dtmc", stormpy.build_symbolic_model))
     with pytest.raises(TypeError, match="build_model"):
         jaxdp.from_storm(built(tmp_path, "mdp", lambda program: program))
 
@@ -52,5 +52,6 @@ def test_the_example_agrees_with_storm():
     model, results = stormpy.build_model(program), example("model_checking").main()
     for name, formula in (("chance", 'Pmax=? [F "delivered"]'), ("minutes", 'Rmin=? [F "halted"]')):
         expected = stormpy.model_checking(model, stormpy.parse_properties(formula, program)[0])
-        assert results[name] == pytest.approx(expected.at(model.initial_states[0]), rel=1e-5)
+        at = getattr(expected, "get_value", None) or expected.at  # Its name before stormpy 2.
+        assert results[name] == pytest.approx(at(model.initial_states[0]), rel=1e-5)
     assert np.isfinite(results["slope"]).all()

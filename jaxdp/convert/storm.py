@@ -59,7 +59,8 @@ def _require_supported(model: Any) -> None:
 def _entries(matrix: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The row, column and value of each entry."""
     lengths = [len(matrix.get_row(row)) for row in range(matrix.nr_rows)]
-    listed = np.fromiter(((x.column, float(x.value())) for x in matrix), "i8,f8")
+    # `value` is a method before stormpy 2.
+    listed = np.fromiter(((x.column, float(x.value() if callable(x.value) else x.value)) for x in matrix), "i8,f8")
     return np.repeat(np.arange(len(lengths)), lengths), listed["f0"], listed["f1"]
 
 

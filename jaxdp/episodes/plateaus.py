@@ -27,6 +27,13 @@ def quiet_states(R: Array, values: Values, found: Advantages) -> States:
     return ((R > -jnp.inf) & (found.size[:, : R.shape[1]] <= resolution(values.high)[:, None])).any(1)
 
 
+def has_ties(found: Advantages, policy: Array, n_actions: int) -> Array:
+    """Where another action is within half the digits of the policy's, so that it could prolong an episode."""
+    column = lax.broadcasted_iota(jnp.int32, found.advantage.shape, 1)
+    close = found.advantage >= -(roundoff(found.advantage.dtype) ** 0.5) * found.largest_value
+    return (close & (column != policy[:, None]) & (column < n_actions)).any(1)
+
+
 def groups(values: Values, seeds: States, ended: States) -> Int[Array, " S"]:
     """Joins to each seed the states from which no gap in the values divides it. The label has the greatest value."""
     index = jnp.arange(len(seeds), dtype=jnp.int32)

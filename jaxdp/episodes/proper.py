@@ -168,8 +168,9 @@ def _solved(given: _Given, _: Array, state: _State, __: _Posed, result: Round) -
     problem, estimate = given.problem, result.estimate(given.problem)
     quiet = plateaus.quiet_states(given.task.R[:, : problem.stop], result.values, result.found)
     quiet &= problem.episodic & ~problem.ended
+    tied = (plateaus.has_ties(result.found, result.policy, problem.stop) & ~problem.ended).any()
     loose = sharpening.is_loose(problem, given.limits, estimate)
-    wanted = jnp.stack([True, loose, loose & quiet.any(), loose, problem.mixed.any() & ~estimate.unbounded])
+    wanted = jnp.stack([True, loose, loose & quiet.any() & tied, loose, problem.mixed.any() & ~estimate.unbounded])
     return _State(estimate, quiet, result.values, state.wanted[_Run.SOLVE] & wanted, state.errors)
 
 

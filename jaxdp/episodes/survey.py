@@ -107,10 +107,24 @@ def of_mixtures(problem: Problem, active: Array) -> Survey:
     if backup.regularised:  # Any choice earns entropy.
         unpaid &= used.sum(1) == 1
 
-    def never_reaching(goal: States, needed: Array) -> States:
-        return needed & ~reachability.leading_to(prepared, used, goal, needed)
+    losing = ~unpaid & (backup.value(R) < 0)
 
-    idle = never_reaching(~unpaid | prepared.terminal, active)
+    def search(k: Array, never: Array) -> Array:
+        """Finds the states that never reach the k-th goal. The goals depend on the searches before."""
+        idle, endless, _, _, unpaying, _ = never
+        goals = (
+            ~unpaid | prepared.terminal,
+            idle | prepared.terminal,
+            endless,
+            losing,
+            ~unpaid & ~losing,
+            endless & unpaying,
+        )
+        needed = jnp.where(k < 2, active, endless.any())
+        return never.at[k].set(needed & ~reachability.leading_to(prepared, used, jnp.stack(goals)[k], needed))
+
+    never = lax.fori_loop(0, 1 if backup.adapts else 6, search, jnp.zeros((6, len(R)), bool))
+    idle, endless, safe, costless, _, undecided = never
     ends = prepared.terminal | idle
     if backup.adapts:
         dead = active & ~ends & ~reachability.sure_pairs(prepared, used, ends, active).any(1)
@@ -118,12 +132,7 @@ def of_mixtures(problem: Problem, active: Array) -> Survey:
         earning = reachability.closed_pairs(prepared, used & (R >= 0) & ~ends[:, None], active).any(1)
         pit = reachability.closed_pairs(prepared, used & dead[:, None], dead.any())
     else:
-        endless = never_reaching(ends, active)
-        trapped, losing = endless.any(), ~unpaid & (backup.value(R) < 0)
-        dead = trapped & ~never_reaching(endless, trapped)
-        earning = endless & never_reaching(losing, trapped)
-        only_losing = endless & never_reaching(~unpaid & ~losing, trapped)
-        pit = used & (endless & never_reaching(only_losing, trapped))[:, None]
+        dead, earning, pit = endless.any() & ~safe, endless & costless, used & (endless & undecided)[:, None]
     lasting = pits.not_losing(problem, pit & ~earning.any())
     doomed, region = prepared.live & prepared.can_enter(dead), jnp.where(dead, 2, ~ends)
     kept = jnp.where(dead[:, None], ~prepared.can_enter(~dead), idle[:, None])

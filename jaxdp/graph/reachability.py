@@ -49,6 +49,10 @@ def leading_to(prepared: Prepared, pairs: Pairs, goal: States, active: Array) ->
     """The states from which the goal can be reached."""
     if prepared.plan.host:
         return routes(prepared, pairs, goal, active & goal.any() & ~goal.all()).rank >= 0
+    return loop.when(active, lambda goal: _spread_back(prepared, pairs, goal, active), goal)
+
+
+def _spread_back(prepared: Prepared, pairs: Pairs, goal: States, active: Array) -> States:
     search = None
     if prepared.plan.linear == "banded":
         one, no = jnp.ones((), prepared.R.dtype), jnp.array(False)

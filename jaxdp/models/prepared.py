@@ -1,6 +1,7 @@
 """A model as solvers see it: rows normalised, and what is ignored masked out."""
 
 import dataclasses
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -76,6 +77,7 @@ class Prepared(NamedTuple):
         """E[v(s') - v(s) | s, a] for v = high + low, and 0 for rows that do not count."""
         return Differences(*(jnp.where(self.live, x, 0) for x in self.model._differences(high, low)))
 
+    @partial(jax.jit, static_argnums=1)  # A solve searches in many places, and traces this once.
     def _edges(self, transposed: bool, x: Array) -> Array:
         """Where the graph's matrix, or its transpose, takes the flags x. Rounding noise is no move."""
 

@@ -1,5 +1,6 @@
 """Turning a concrete failure into an error that names a state, one cause, and what to do."""
 
+import jax
 import numpy as np
 
 from jaxdp.methods.problem import Blame, Cause
@@ -14,7 +15,10 @@ _FLOAT64 = 'Use float64: call jax.config.update("jax_enable_x64", True) before b
 
 def more_precision(dtype: np.dtype, otherwise: str) -> str:
     """The advice for a failure that rounding caused."""
-    return _FLOAT64 if dtype == np.float32 else otherwise
+    if dtype != np.float32:
+        return otherwise
+    enabled = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+    return "Build the model from float64 arrays." if enabled else _FLOAT64
 
 
 def raise_if_failed(
@@ -74,9 +78,8 @@ def _unconverged(status: Status, state: str, solution: Solution, tol: object) ->
             f"{reached}, and {state} has the furthest to go. Raise max_iter, or go on from here with "
             f"init=error.solution.value. {_LAST_ITERATE}"
         )
-    if not np.isfinite(bound) and (overflows := ~(np.asarray(solution.value) < np.inf)).any():
-        first = overflows.argmax() % overflows.shape[-1]
-        return f"the values overflow {dtype}, first in state {first}. Scale the rewards down."
+    if not np.isfinite(bound) and np.isnan(solution.value).any():
+        return f"the values overflow {dtype}, as in {state}. Scale the rewards down."
     if solution.value.ndim > 1:
         advice = more_precision(dtype, "Use fewer steps.")
         return f"rounding in {dtype} adds up over so long a horizon, most in {state}: {reached}. {advice}"
