@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -29,13 +30,13 @@ def not_losing(problem: Problem, trap: Pairs) -> States:
     change down to the best gain.
     """
     prepared, backup, inside = problem.prepared, problem.backup, trap.any(1)
-    R, u = jnp.where(trap | ~inside[:, None], prepared.R, -jnp.inf), roundoff(problem.dtype)
+    R, u = jnp.where(trap, prepared.R, -jnp.inf), roundoff(problem.dtype)
+    prepared = prepared._replace(reward_error=jax.tree.map(lambda error: trap * error, prepared.reward_error))
 
     def sweep(last: _Sweep) -> _Sweep:
         v = last.values
-        q = R + backup.future(prepared, problem.discount, v)
-        new = jnp.where(inside, backup.value(q), 0)
-        span = bounds.span(prepared, backup, v, jnp.where(inside[:, None], q, 0), new)
+        q = jnp.where(inside[:, None], R + backup.future(prepared, problem.discount, v), 0)
+        span, new = bounds.span(prepared, backup, v, q, backup.value(q)), jnp.where(inside, backup.value(q), 0)
         size = jnp.abs(new) + jnp.abs(v)
         change = new - v + bounds.backup_rounding(prepared, span) + plan.NO_GAIN * u * size
         unproved = inside & ~(change < 0)
