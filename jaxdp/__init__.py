@@ -2,9 +2,10 @@
 
 from jaxdp import plot, problems
 from jaxdp.analysis.error_bound import error_bound
+from jaxdp.analysis.occupancy import occupancy
 from jaxdp.analysis.simulation import Trajectory, simulate
 from jaxdp.analysis.start import start_value
-from jaxdp.analysis.visits import occupancy, stationary_distribution
+from jaxdp.analysis.stationary import stationary_distribution
 from jaxdp.bellman import (
     action_values,
     bellman_expectation,

@@ -60,13 +60,8 @@ def backward_induction(
     checks.require_model(mdp)
     T, S, A = inputs.count("horizon", horizon, least=0), mdp.n_states, mdp.n_actions
     # Under `jit` the tables over actions are dropped if nothing reads them.
-    tables = (
-        0
-        if is_traced(mdp, gamma, rewards, final_value, terminal_value, temperature)
-        else 1
-        if temperature is None
-        else 3
-    )
+    traced = is_traced(mdp, gamma, rewards, final_value, terminal_value, temperature)
+    tables = 0 if traced else 1 if temperature is None else 3
     tables -= tables > 0 and shortlist.spares_tables(mdp)
     size = T * (S * (tables * A + 3) + 1) * mdp.dtype.itemsize
     require_memory(size, f"A solution for {T:,} steps of {S:,} states", "Use solve for a long horizon.", mdp)
@@ -145,11 +140,8 @@ def _induct(
         bound = lax.stop_gradient(gamma) * bound + rounding
         # What rewards that cancel within an action can add.
         noise = zero if now.reward_error is None else lax.stop_gradient(now.reward_error).max()
-        answers = (
-            jnp.where(dead, -jnp.inf, value - shift + total),
-            shortlist.taken(now, policy),
-            None if spared else q - best[:, None],
-        )
+        answer = jnp.where(dead, -jnp.inf, value - shift + total)
+        answers = answer, shortlist.taken(now, policy), None if spared else q - best[:, None]
         outputs = (*answers, backup.log_policy(q), bound, noise, bad)
         return (jnp.where(dead, 0, value - shift), total, low, bound, dead), outputs
 

@@ -106,7 +106,6 @@ def of_mixtures(problem: Problem, active: Array) -> Survey:
     unpaid = jnp.where(pays & costs, fair, ~pays & ~costs)
     if backup.regularised:  # Any choice earns entropy.
         unpaid &= used.sum(1) == 1
-
     losing = ~unpaid & (backup.value(R) < 0)
 
     def search(k: Array, never: Array) -> Array:

@@ -97,9 +97,8 @@ def _sweep_enough(
     """Sweeps until the change is what is `needed`, or is small beside what a changing policy will undo."""
     u, changing = roundoff(start.dtype), progress.changing
     # A policy that held for one round may yet change, so the sweeps that it gets grow with the work so far.
-    most = jnp.where(
-        changing > 0, schedule.most, jnp.clip(2 * progress.work, schedule.most, problem.prepared.plan.sweep_budget)
-    )
+    settled = jnp.clip(2 * progress.work, schedule.most, problem.prepared.plan.sweep_budget)
+    most = jnp.where(changing > 0, schedule.most, settled)
 
     def stride(last: _Stride) -> _Stride:
         new = lax.fori_loop(0, schedule.stride, sweep, last.correction)
