@@ -328,13 +328,16 @@ FAIR_BET = 4
 """In roundoffs of their size, what terms that should cancel leave: each was rounded, weighted and added."""
 PLATEAU_TRIES = 4
 """How often to join plateaus anew. On FrozenLake one try in five fails, and no map of a thousand has needed a fifth."""
-FROM_BELOW = 1024
-"""In roundoffs of each value, how far below it policy iteration starts. It is more than sweeps overshoot by."""
 HASTE = 2.0**-20
 """The extra discount on a new policy's first evaluation. Values then stay low where it would dawdle for about a
 million steps, so it gives way to a quicker one that ties with it."""
 RARE_JUMP = 1024
 """A mean change within the noise hides one this many times as large only if that is rare."""
+
+
+def overshoot(u: float) -> float:
+    """The share of a value by which float32 sweeps can overshoot it, which no discount then wears away."""
+    return max(1024 * u, 1e-6)
 
 
 def rare_chance(u: float) -> float:

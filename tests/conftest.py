@@ -15,7 +15,11 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 os.environ["MPLBACKEND"] = "Agg"
 OPTIONAL = {"gymnasium", "matplotlib", "optax", "pandas"}
 # The tests of one file run in one process, to share compiled programs. So do these files.
-SHARES_PROGRAMS_WITH = {"test_cycles": "test_solver_table", "test_docs": "test_examples"}
+SHARES_PROGRAMS_WITH = {
+    "test_cycles": "test_solver_table",
+    "test_dead_ends": "test_solver_table",
+    "test_docs": "test_examples",
+}
 
 
 def pytest_addoption(parser):

@@ -22,10 +22,8 @@ def trap(*rewards):
     return [[(-3, {1: 1}), (0, {2: 1})], None, *cycle]
 
 
-@pytest.mark.parametrize(("kind", "solver"), [(kind, "solve") for kind in KINDS] + [("dense", "auto")])
+@pytest.mark.parametrize(("kind", "solver"), [(kind, "solve") for kind in KINDS] + [("sparse", "auto")])
 def test_a_pit_is_avoided(kind, solver, dtype):
-    if solver == "auto" and dtype == np.float64:
-        kind = "sparse"  # Its program is compiled already.
     assert_array_equal(solved(kind, RISKY, dtype, solver).value[:3], [-3, -np.inf, 0])
     unreached = solved(kind, [RISKY[0][:1], *RISKY[1:]], dtype, solver)
     assert unreached.converged and unreached.error_bound < 1e-4

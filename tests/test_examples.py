@@ -102,6 +102,7 @@ def test_gridworld(run):
     assert results["linear"][21] < 0 < results["linear"][13]
 
 
+@pytest.mark.full  # `test_published.py` has the same figures.
 def test_gambler(run):
     results, _ = run("gambler", plot=True)
     r = 0.45 / 0.55

@@ -164,11 +164,11 @@ def check_random(run, dtype, optimises, seeds):
 
 
 def entries():
-    """By default `solve` meets every kind in both dtypes, and each other solver every dtype and two kinds in turn."""
+    """By default `solve` meets every kind in both dtypes, and the other solvers take turns."""
     for i, solver in enumerate([*OPTIMISERS, *EVALUATORS]):
         for j, kind in enumerate(KINDS):
             for k, dtype in enumerate(["float32", "float64"]):
-                chosen = solver == "solve" or j == (i + k) % len(KINDS)
+                chosen = solver == "solve" or (j == (i + k) % len(KINDS) and (solver == "auto" or k == i % 2))
                 yield pytest.param(solver, kind, dtype, marks=[] if chosen else [pytest.mark.full])
 
 

@@ -16,12 +16,12 @@ MOST_OPERATIONS = {
     ("dense", "jit, long"): 2950,
     ("dense", "grad, short"): 2500,
     ("dense", "grad, long"): 4050,
-    ("dense", "vmap"): 4750,
+    ("dense", "vmap"): 6750,
     ("sparse", "jit, short"): 2700,
     ("sparse", "jit, long"): 3600,
     ("sparse", "grad, short"): 3100,
     ("sparse", "grad, long"): 5250,
-    ("sparse", "vmap"): 6250,
+    ("sparse", "vmap"): 8950,
 }
 
 

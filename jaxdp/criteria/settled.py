@@ -53,7 +53,7 @@ def settle(
         sure = reachability.sure_pairs(graph, pairs, goal, valid)
         states, worth, paid = ~sure.any(1), jnp.zeros_like(R[:, 0]), sign * finite(R)
         dead = states & ~goal
-        unsure, pairs = graph.may_leave(dead, sure | (pairs & ~graph.can_enter(~dead))), sure
+        unsure, pairs = graph.may_leave(dead, sure | (pairs & dead[:, None] & ~graph.can_enter(~dead))), sure
     sums = sums._replace(reward=jnp.where(pairs, paid, -jnp.inf), reward_error=None if chance else sums.reward_error)
     suspect = jnp.where(unsure.any(), first_largest(unsure), -1)
     return Settled(states, stopped, dead, jnp.where(valid, worth, jnp.nan).astype(R.dtype), policy, sums, suspect)

@@ -1,5 +1,6 @@
 """Average reward where one gain fits every state, or every state of a given class."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Int
@@ -77,11 +78,10 @@ class Unichain(Problem):
         within = chain.changed(ended=classes < 0, relative=jnp.array(True), singular=True, classes=classes)
         bias, gain = checked.inverse(within, jnp.where(within.ended, 0, change), active=active)
         before = chain.changed(ended=chain.ended | (classes >= 0), relative=jnp.array(False))
+        step = jax.linearize(chain.by_backup, root.values)[1]  # This form is safe from NaN in rows that are ignored.
 
         def carried_back(x: Array, source: Array) -> Array:
-            return (
-                x + checked.inverse(before, jnp.where(before.ended, 0, source + chain.by_backup(x)), active=active)[0]
-            )
+            return x + checked.inverse(before, jnp.where(before.ended, 0, source + step(x)), active=active)[0]
 
         gain = carried_back(gain, push(lambda moved: moved.chain(policy, root.values).by_backup(root.gain)))
         return carried_back(bias, change - gain), gain

@@ -91,10 +91,8 @@ class Collapsed(Problem):
     def improve(self, values: Values, found: Advantages, policy: Policy, doubt: Doubt) -> Choice:
         column = lax.broadcasted_iota(jnp.int32, found.advantage.shape, 1)
         advantage = jnp.where(column == self.follow, -jnp.inf, found.advantage)
-        noise = (
-            found.noise
-            + jnp.where(self.episodic, plan.level_tie(roundoff(self.dtype)), 0) * jnp.abs(values.high)[:, None]
-        )
+        level = jnp.where(self.episodic, plan.level_tie(roundoff(self.dtype)), 0) * jnp.abs(values.high)
+        noise = found.noise + level[:, None]
         scores = jnp.stack([advantage - noise, jnp.where(column == policy[:, None], advantage + noise, -jnp.inf)])
         (best, kept), (top, held) = jax.vmap(lambda score: self.elect(*row_maxima(score)))(scores)
         gain = jnp.where(self.ended, 0, top - held - 2 * doubt.unrefined)
@@ -105,7 +103,7 @@ class Collapsed(Problem):
         first = doubt.unrefined == jnp.inf
         loss = _losses(advantage, jnp.where(changes, top, held), policy, greedy, first)
         # Shaped rewards tie, and then only earn their rounding. Sweeps may have picked a slow way to do so.
-        tie = 4 * plan.FROM_BELOW * roundoff(self.dtype) * found.largest_value
+        tie = 4 * plan.overshoot(roundoff(self.dtype)) * found.largest_value
         loss = jnp.where(doubt.after_backups & self.mixed.any() & (loss <= tie), 0, loss)
         policy = _made_proper(self, greedy, loss, self.may_cycle & (first | changes.any()))
         refused = ~first & (policy != greedy)

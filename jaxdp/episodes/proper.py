@@ -74,7 +74,8 @@ def finish(
 ) -> tuple[Estimate, States]:
     """`Problem.finish`, and where the policy stays for ever. `idling` is what that is worth, in a free component."""
     (group, free), task, u = known.free, Task.first(total, limits, start, active), roundoff(total.dtype)
-    below = jnp.where(total.episodic, plan.FROM_BELOW * u, 0) * jnp.abs(task.values.high)
+    # From below, a slow policy's values are slow to rise, which lets a quicker one replace it.
+    below = jnp.where(total.episodic, plan.overshoot(u), 0) * jnp.abs(task.values.high)
     task = task._replace(
         values=task.values._replace(high=task.values.high - below),
         R=widened(
