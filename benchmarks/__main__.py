@@ -44,7 +44,7 @@ def main() -> int:
         by_hand = {
             name: row_or_failure(households.run, name, args.scale) for name in names if name in households.HOUSEHOLDS
         }
-        reports = [results and compare.report(results, host), by_hand and households.report(by_hand)]
+        reports = [compare.report(results, host) if results else "", households.report(by_hand) if by_hand else ""]
         if "tandem" in names:
             by_hand["tandem"] = row_or_failure(tandem.run, args.scale)
             reports.append(tandem.report(by_hand["tandem"]))

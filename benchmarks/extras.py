@@ -1,6 +1,7 @@
 """The measurements that need no peer: compilation, gradients, latency, large models and growth."""
 
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 
@@ -160,8 +161,26 @@ def growth(seed: int, scale: float) -> Lines:
         yield f"`{name}` from {small['states']:,} to {large['states']:,} states", "; ".join(changes), ""
 
 
+def _plainly(name: str, seed: int, scale: float) -> Row:
+    case = workloads.build(name, seed, scale)
+
+    def solve() -> jaxdp.Solution:
+        return jaxdp.solve(case.model, case.gamma, tol=case.tol)
+
+    return {"states": len(solve().value), "time": median_time(solve)}
+
+
+def plain_growth(seed: int, scale: float) -> Lines:
+    rows = [isolated(_plainly, "grid", seed, factor * scale) for factor in (0.1, 1, 10)]
+    for small, large in itertools.pairwise(rows):
+        times, what = large["time"] / small["time"], f"`grid` from {small['states']:,} to {large['states']:,} states"
+        measured = f"{seconds(small['time'])} to {seconds(large['time'])} ({ratio(times)})"
+        yield f"{what}, as a plain call", measured, target("35x", times <= 35)
+
+
 EXTRAS: dict[str, Callable[[int, float], Lines]] = {
-    extra.__name__: extra for extra in (waiting, gradient, latency, large_garnet, million, de_moor, long_row, growth)
+    extra.__name__: extra
+    for extra in (waiting, gradient, latency, large_garnet, million, de_moor, long_row, growth, plain_growth)
 }
 
 
