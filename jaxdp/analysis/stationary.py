@@ -1,5 +1,6 @@
 """The long-run share of time in each state."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -93,6 +94,8 @@ def _stationary(
     inside = single | recurrent
     entry = solve_flow(chain.changed(ended=inside), start, start, options._replace(init=None), valid)
     arrivals, covered = entry.result, inside & ~terminal
+    if chain.plan.host and chain.plan.linear == "krylov":  # Krylov steps have been tried, so sweeps would be in vain.
+        chain = chain.changed(prepared=chain.prepared._replace(plan=dataclasses.replace(chain.plan, trial_sweeps=0)))
     within = chain.changed(
         ended=~covered,
         relative=jnp.array(True),

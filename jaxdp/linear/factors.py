@@ -85,6 +85,9 @@ def _width(square: Any) -> int:
     """About how many states it takes to cut a component in two, which is the size of its factors' dense part."""
     from scipy.sparse import csgraph
 
+    entries = square.tocoo()
+    if (natural := int(np.abs(entries.row - entries.col).max())) <= plan.MATRIX_STATES:
+        return natural
     links = (square + square.T).tocsr()
     # A state with very many links, as after a restart, is eliminated last and joins no others before then.
     usual = np.diff(links.indptr) ** 2 <= plan.MOST_BORDER * square.shape[0] + plan.MATRIX_STATES**2
