@@ -327,7 +327,7 @@ the rounding of the rewards, of the probabilities and of the search itself."""
 FAIR_BET = 4
 """In roundoffs of their size, what terms that should cancel leave: each was rounded, weighted and added."""
 PLATEAU_TRIES = 4
-"""How often to join plateaus anew. On FrozenLake one try in five fails, and no map of a thousand has needed a fifth."""
+"""How often to join plateaus anew. On large FrozenLake maps about one try in five fails."""
 HASTE = 2.0**-20
 """The extra discount on a new policy's first evaluation. Values then stay low where it would dawdle for about a
 million steps, so it gives way to a quicker one that ties with it."""
