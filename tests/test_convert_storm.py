@@ -21,11 +21,12 @@ rewards "flips"
   [flip] true : 1;
 endrewards
 """
+DECAY = "ctmc module atom whole : bool init true; <> whole -> 2 : (whole' = false); endmodule"
 
 
 def built(tmp_path, kind, build=stormpy.build_model):
-    (path := tmp_path / "coin.prism").write_text(COIN.format(kind=kind))
-    return build(stormpy.parse_prism_program(str(path), True))
+    (path := tmp_path / "coin.prism").write_text(DECAY if kind == "ctmc" else COIN.format(kind=kind))
+    return build(stormpy.parse_prism_program(str(path)))
 
 
 def test_a_chain_with_rewards_by_state_and_by_action(tmp_path):
