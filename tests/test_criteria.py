@@ -83,7 +83,7 @@ def test_average(kind, dtype):
         np.testing.assert_allclose(gain + solution.bias, reward + M @ solution.bias, atol=tolerance, err_msg=seed)
     assert differing > 10
     forked = run(padded([[(0, {1: 0.25, 2: 0.75})], [(4, {1: 1})], [(0, {2: 1})]]).astype(dtype))
-    np.testing.assert_allclose(forked.gain[:3], [1, 4, 0], rtol=1e-6)
+    np.testing.assert_allclose([forked.gain[:3], forked.bias[:3]], [[1, 4, 0], [0, 1, 1]], rtol=1e-6)
     periodic = run(padded([[(1, {0: 1}), (0, {1: 1})], [(3, {0: 1})]]).astype(dtype))
     np.testing.assert_allclose(periodic.gain, 1.5, rtol=1e-6)
     np.testing.assert_allclose(periodic.bias[:2], [0, 1.5], rtol=1e-5)

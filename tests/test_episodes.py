@@ -119,5 +119,9 @@ def test_no_policy_does_better(name, how, kind, dtype, monkeypatch):
         np.testing.assert_allclose(solution.q[rows], solution.value, rtol=1e-5, atol=2 * bound, err_msg=seed)
         if solution.gain is None:
             np.testing.assert_allclose((sign * solution.q).max(1), answer, rtol=1e-5, atol=2 * bound, err_msg=seed)
+        else:
+            chain, bias = Chains(arrays, policies=[solution.policy]), solution.bias.astype(float)
+            tolerance = 100 * np.finfo(dtype).eps * (1 + np.ptp(bias))
+            np.testing.assert_allclose(answer + bias, chain.r[0] + chain.P[0] @ bias, atol=tolerance, err_msg=seed)
     assert solved > 40
     assert infinite > 10 or "likely" in name or name == "average"

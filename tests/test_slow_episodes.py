@@ -33,9 +33,10 @@ def lake(size, frozen, seed):
 def check_lake(mdp, solution):
     """The optimum is the least v with v >= R + P v. The policy must earn it, and not dawdle."""
     S, P, R = mdp.n_states, matrix(mdp), np.asarray(mdp.R, float)
-    best = linprog(np.ones(S), P - scipy.sparse.kron(scipy.sparse.eye(S), np.ones((4, 1))), -R.ravel()).x
+    inequalities = P - scipy.sparse.kron(scipy.sparse.eye(S), np.ones((4, 1))), -R.ravel()
+    best = linprog(np.ones(S), *inequalities, options={"primal_feasibility_tolerance": 1e-10}).x
     assert solution.converged
-    assert np.abs(solution.value - best).max() <= solution.error_bound + 1e-5  # The program's own tolerance.
+    assert np.abs(solution.value - best).max() <= solution.error_bound + 1e-6  # That tolerance, for 10,000 steps.
     system = scipy.sparse.eye(S) - (1 - 1e-13) * matrix(mdp, solution.policy)
     earned = spsolve(system.tocsc(), R[np.arange(S), solution.policy])
     assert np.abs(solution.value - earned).max() <= solution.error_bound + 1e-7

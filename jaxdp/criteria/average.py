@@ -80,7 +80,7 @@ class Average(Unichain):
             return loop.when(homes.several, lambda _: _where_to_stay(self, homes, whole, start, own), turn)
 
         def try_one_gain(turn: _Turn, evaluated: Estimate) -> _Turn:
-            known = turn.estimate._replace(values=evaluated.values, low=evaluated.low)
+            known = turn.estimate._replace(values=turn.estimate.values + evaluated.values, low=evaluated.low)
             q = self.action_values(known.values)
             known = known._replace(advantage=q - pick(q, known.policy)[:, None])
             low, high = extremes(known.gain)
@@ -120,9 +120,9 @@ def _where_to_stay(problem: Average, homes: _Homes, whole: Task, start: Estimate
     chain = problem.chain(policy, gain)
     classes = recurrent_classes(chain, homes.several)
     bias = jnp.where(stays, own.values - chain.changed(classes=classes).average(own.values), 0)
-    task = whole.next(jnp.where(as_weights(policy, whole.R) > 0, whole.R, -jnp.inf), policy, homes.several)
-    task = task._replace(values=Values(bias, jnp.zeros_like(bias), gain))
-    estimate = own._replace(gain=gain, policy=policy, bound=bound, log=log, blame=blame)
+    missing = problem.action_values(bias) - (bias + gain)[:, None]
+    task = whole.next(jnp.where(as_weights(policy, missing) > 0, missing, -jnp.inf), policy, homes.several)
+    estimate = own._replace(values=bias, gain=gain, policy=policy, bound=bound, log=log, blame=blame)
     return _Turn(classes >= 0, jnp.full_like(classes, -1), task, estimate)
 
 
