@@ -327,7 +327,7 @@ the rounding of the rewards, of the probabilities and of the search itself."""
 FAIR_BET = 4
 """In roundoffs of their size, what terms that should cancel leave: each was rounded, weighted and added."""
 PLATEAU_TRIES = 4
-"""How often to join plateaus anew. On large FrozenLake maps about one try in five fails."""
+"""How often to join plateaus anew. On large FrozenLake maps a first try often fails, and a later one seldom."""
 HASTE = 2.0**-20
 """The extra discount on a new policy's first evaluation. Values then stay low where it would dawdle for about a
 million steps, so it gives way to a quicker one that ties with it."""
@@ -433,8 +433,8 @@ def sweeps_to_replace(plan: Plan, horizon: Any) -> Any:
 
 def worth_factoring(widths: list[int], entries: int, most_sweeps: float) -> bool:
     """Whether components that take so many states to cut in two can be factored for the cost of so many sweeps."""
-    # On grids of two and three dimensions, factors are measured to take as long as reading 3 width^3 entries. Twice
-    # `MATRIX_STATES` take a tenth of a second even if they fill in wholly.
+    # A grid's factors take some width^3 operations, each quicker than a sweep's read of an entry. The 3 is an estimate.
+    # Twice `MATRIX_STATES` are cheap even if they fill in wholly.
     return 3 * sum(width**3 for width in widths) <= max(most_sweeps * entries, 3 * (2 * MATRIX_STATES) ** 3)
 
 

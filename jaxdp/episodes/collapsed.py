@@ -19,10 +19,10 @@ from jaxdp.methods.problem import Choice, Doubt, Problem
 from jaxdp.models.base import Differences
 from jaxdp.models.policy import Policy, as_weights
 from jaxdp.numerics import loop
-from jaxdp.numerics.arrays import maxima, pick, roundoff, row_maxima, take, with_column
+from jaxdp.numerics.arrays import greatest_by_label, maxima, pick, roundoff, row_maxima, take, with_column
 
 
-def widened(table: Array, stop: Array | float, follow: Array | float) -> Array:
+def with_columns(table: Array, stop: Array | float, follow: Array | float) -> Array:
     return with_column(with_column(table, stop), follow)
 
 
@@ -52,7 +52,7 @@ class Collapsed(Problem):
 
     def greatest(self, x: Array) -> Array:
         """The greatest x in each state's group."""
-        return take(jax.ops.segment_max(x, self.group, len(x), mode="clip"), self.group)
+        return greatest_by_label(x, self.group)
 
     def elect(self, score: Float[Array, " S"], action: Int[Array, " S"]) -> tuple[Policy, Array]:
         """The policy in which the member with the best score leads, with its action. Also that score."""
@@ -68,7 +68,9 @@ class Collapsed(Problem):
     def differences(self, values: Values) -> Differences:
         change, size, error = super().differences(values)
         left = values.high + values.low
-        return Differences(widened(change, -left, 0), widened(size, jnp.abs(left), 0), widened(error, 0, 0))
+        return Differences(
+            with_columns(change, -left, 0), with_columns(size, jnp.abs(left), 0), with_columns(error, 0, 0)
+        )
 
     def advantages(self, R: Array, reward_error: Array | None, values: Values) -> Advantages:
         found = super().advantages(R, reward_error, values)
@@ -108,7 +110,7 @@ class Collapsed(Problem):
         policy = _made_proper(self, greedy, loss, self.may_cycle & (first | changes.any()))
         refused = ~first & (policy != greedy)
         # A real gain that closes a cycle can be earned again and again. On any other cycle it is the values' error.
-        may_gain = refused & pick(widened(self.mixed, False, False), greedy)
+        may_gain = refused & pick(with_columns(self.mixed, False, False), greedy)
         earning = may_gain & (gain > plan.real_gain(len(gain)) * doubt.residual)
         # In an error problem the margins are gains, so with such a cycle there is no bound to be found.
         futile = refused.any() & self.bounding & ~self.mixed.any()
@@ -134,10 +136,10 @@ def _made_proper(problem: Collapsed, policy: Policy, loss: Array, needed: Array)
 
     def join(state: tuple[Array, ...]) -> tuple[Array, ...]:
         policy, joined, tolerated, _ = state
-        cost = jnp.where(~joined[:, None] & widened(prepared.can_enter(joined), True, False), loss, jnp.inf)
+        cost = jnp.where(~joined[:, None] & with_columns(prepared.can_enter(joined), True, False), loss, jnp.inf)
         least = -maxima(-cost)[0]
         tolerated = jnp.where(least <= tolerated, tolerated, 2 * least)
-        chance = widened(prepared.mean(joined.astype(loss.dtype)), 0, 0)
+        chance = with_columns(prepared.mean(joined.astype(loss.dtype)), 0, 0)
         score = jnp.where((cost <= tolerated) & (cost < jnp.inf), jnp.where(cost == 0, 2 + chance, chance), -1)
         choice, best = problem.elect(*row_maxima(score))
         joins = best >= 0

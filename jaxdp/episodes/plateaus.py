@@ -5,7 +5,6 @@ margin for rounding can be afforded so often. But a difference of equal numbers 
 taken with each plateau as one group, which can only raise the values, whatever the groups are.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Int
@@ -13,7 +12,7 @@ from jaxtyping import Int
 from jaxdp import plan
 from jaxdp.bounds import Advantages, Values
 from jaxdp.graph.chains import States
-from jaxdp.numerics.arrays import largest, roundoff, take
+from jaxdp.numerics.arrays import greatest_by_label, largest, roundoff, take
 
 
 def resolution(high: Array) -> Array:
@@ -41,4 +40,4 @@ def groups(values: Values, seeds: States, ended: States) -> Int[Array, " S"]:
     gap = (high - jnp.roll(high, 1)) + (low - jnp.roll(low, 1))
     joins = (gap <= take(resolution(values.high), order)) & (index > 0)
     label = index.at[order].set(take(order, lax.cummax(jnp.where(joins, 0, index))), unique_indices=True)
-    return jnp.where(take(jax.ops.segment_max(seeds, label, len(label)), label), label, index)
+    return jnp.where(greatest_by_label(seeds, label), label, index)

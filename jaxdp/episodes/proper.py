@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxdp import bounds, plan
 from jaxdp.bounds import Advantages, Values
 from jaxdp.episodes import cycles, plateaus
-from jaxdp.episodes.collapsed import Collapsed, widened
+from jaxdp.episodes.collapsed import Collapsed, with_columns
 from jaxdp.episodes.survey import Cycles
 from jaxdp.graph import reachability
 from jaxdp.graph.chains import States
@@ -78,12 +78,12 @@ def finish(
     below = jnp.where(total.episodic, plan.overshoot(u), 0) * jnp.abs(task.values.high)
     task = task._replace(
         values=task.values._replace(high=task.values.high - below),
-        R=widened(
+        R=with_columns(
             jnp.where(free, -jnp.inf, task.R),
             jnp.where(free.any(1), idling, -jnp.inf),
             jnp.where(total.episodic, 0, -jnp.inf),
         ),
-        reward_error=jax.tree.map(lambda error: widened(error, 0, 0), task.reward_error),
+        reward_error=jax.tree.map(lambda error: with_columns(error, 0, 0), task.reward_error),
     )
     fields = total.prepared, total.backup, total.discount, total.ended, group, known.mixed, known.any_other
     problem = Collapsed(*fields, jnp.array(False), jnp.zeros_like(task.R))
@@ -132,12 +132,14 @@ def _pose(given: _Given, run: Array, state: _State) -> _Posed:
     # A pair that keeps to its group and pays nothing holds its inequality exactly, so it is left out.
     solved = problem.group, Values(estimate.values, estimate.low, estimate.gain), free
     group, values, inside = loop.when(run == _Run.OVER_PLATEAUS, over_plateaus, solved)
-    found = problem.advantages(jnp.where(widened(inside, False, False), -jnp.inf, task.R), task.reward_error, values)
+    found = problem.advantages(
+        jnp.where(with_columns(inside, False, False), -jnp.inf, task.R), task.reward_error, values
+    )
 
-    mixed = widened(problem.mixed, False, False) & ~problem.ended[:, None]
+    mixed = with_columns(problem.mixed, False, False) & ~problem.ended[:, None]
     allowed = cycles.allowance(task.R, mixed, found)
     surplus = jnp.where(mixed, found.advantage - found.rounding - allowed, -jnp.inf)
-    stopping = task.next(widened(surplus[:, :A], 0, 0), jnp.full_like(estimate.policy, problem.stop), task.active)
+    stopping = task.next(with_columns(surplus[:, :A], 0, 0), jnp.full_like(estimate.policy, problem.stop), task.active)
     bounding = _error_problem(problem, task, run, estimate.policy, values, found)
     return _Posed(group, values, *select(run == _Run.CYCLES, (stopping, allowed), bounding))
 

@@ -15,7 +15,7 @@ from jaxdp.graph.components import Components, end_components
 from jaxdp.graph.reachability import Pairs
 from jaxdp.methods.problem import Blame, Cause, Estimate, Problem
 from jaxdp.models.policy import as_weights, mean_size
-from jaxdp.numerics.arrays import first_largest, is_nonzero, maxima, roundoff, select, take
+from jaxdp.numerics.arrays import first_largest, greatest_by_label, is_nonzero, maxima, roundoff, select
 
 AnyProblem = TypeVar("AnyProblem", bound=Problem)
 
@@ -79,7 +79,7 @@ def of_choices(problem: Problem, active: Array, idles: bool) -> Survey:
     allowed = jnp.stack([repeatable & (R == 0), repeatable & ~costs & any_pays, repeatable & any_pays & any_costs])
     found = lax.map(partial(end_components, prepared), allowed)
     free, costless, every = (Components(*parts) for parts in zip(*found, strict=True))
-    paying = take(jax.ops.segment_max((every.pairs & pays).any(1), every.label, len(R)), every.label)
+    paying = greatest_by_label((every.pairs & pays).any(1), every.label)
     cycles = Cycles(free, every.pairs & paying[:, None], any_costs)
 
     ends = prepared.terminal | (free.pairs.any(1) & idles)

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 
 from jaxdp.models import inputs
-from jaxdp.models.program import Program, Type, as_traced, trace
+from jaxdp.models.program import Program, Type, as_traced
+from jaxdp.models.tracing import trace
 from jaxdp.numerics.arrays import is_float
 from jaxdp.numerics.autodiff import overwrite
 from jaxdp.numerics.exporting import exportable

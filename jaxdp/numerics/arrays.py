@@ -106,6 +106,11 @@ def take_along(table: Array, columns: Array) -> Array:
     return jax.vmap(take)(table, columns)
 
 
+def greatest_by_label(x: Array, label: Array) -> Array:
+    """For each entry, the greatest x among those with its label. Labels are indices into x."""
+    return take(jax.ops.segment_max(x, label, len(x), mode="clip"), label)
+
+
 def with_column(table: Array, last: Array | float) -> Array:
     """The table with one more column. Unlike a concatenation, this fuses with what is around it."""
     wider = lax.pad(table, np.zeros((), table.dtype), [(0, 0, 0), (0, 1, 0)])
