@@ -1,6 +1,6 @@
 """Exact dynamic programming for finite MDPs in JAX, with a bound on every answer."""
 
-from jaxdp import plot, problems
+from jaxdp import plot, problems, risk
 from jaxdp.analysis.error_bound import error_bound
 from jaxdp.analysis.occupancy import occupancy
 from jaxdp.analysis.simulation import Trajectory, simulate
@@ -22,6 +22,7 @@ from jaxdp.convert.gymnasium import from_gymnasium
 from jaxdp.convert.kinds import to_dense, to_sparse
 from jaxdp.convert.matrices import from_scipy
 from jaxdp.convert.quantecon import from_quantecon
+from jaxdp.convert.rates import from_rates
 from jaxdp.convert.storm import from_storm
 from jaxdp.convert.toolbox import from_toolbox
 from jaxdp.convert.transitions import from_transitions
@@ -66,6 +67,7 @@ __all__ = [
     "from_dynamics",
     "from_gymnasium",
     "from_quantecon",
+    "from_rates",
     "from_scipy",
     "from_step",
     "from_storm",
@@ -76,6 +78,7 @@ __all__ = [
     "plot",
     "policy_iteration",
     "problems",
+    "risk",
     "rouwenhorst",
     "shard",
     "simulate",

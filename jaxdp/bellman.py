@@ -2,8 +2,10 @@
 
 Bad concrete input raises ValueError. Bad traced input gives NaN, or -1 for actions. A terminal state is worth
 its `terminal_value`, by default 0, whatever `v` says. An action that can lead to a value of -inf is worth that.
+`gamma` and `risk` are as for `solve`, except that one backup takes any discount by state.
 """
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,10 +13,12 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
-from jaxdp.backups.base import Backup
+from jaxdp.backups.base import Backup, ruled_out
 from jaxdp.backups.expectation import Expectation
 from jaxdp.backups.maximum import Maximum
-from jaxdp.models import checks, inputs, shortlist, terminal_values
+from jaxdp.backups.measure import Measure
+from jaxdp.backups.risky import with_risk
+from jaxdp.models import checks, inputs, shortlist, survival, terminal_values
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
 from jaxdp.models.policy import (
@@ -26,7 +30,6 @@ from jaxdp.models.policy import (
     require_valid,
     restricted,
 )
-from jaxdp.models.prepared import prepare
 from jaxdp.numerics.arrays import eagerly_if_concrete, is_float, is_traced
 from jaxdp.numerics.autodiff import finite, nan_unless
 from jaxdp.numerics.modes import plain_modes
@@ -35,7 +38,7 @@ from jaxdp.plan import ONE_BACKUP
 
 
 def action_values(
-    mdp: Model, v: ArrayLike, gamma: ArrayLike, *, terminal_value: ArrayLike | None = None
+    mdp: Model, v: ArrayLike, gamma: ArrayLike, *, risk: Measure | None = None, terminal_value: ArrayLike | None = None
 ) -> Float[Array, "S A"]:
     """q(s, a) = R(s, a) + gamma * E[v(s') | s, a]: -inf where unavailable, and 0 in terminal states.
 
@@ -43,11 +46,11 @@ def action_values(
         >>> jaxdp.action_values(jaxdp.problems.forest(), jnp.ones(3), 0.5)[2]
         Array([4.5, 2.5], dtype=float32)
     """
-    return _apply(mdp, Maximum(), v, gamma, terminal_value, "q")
+    return _apply(mdp, Maximum(), v, gamma, risk, terminal_value, "q")
 
 
 def bellman_optimality(
-    mdp: Model, v: ArrayLike, gamma: ArrayLike, *, terminal_value: ArrayLike | None = None
+    mdp: Model, v: ArrayLike, gamma: ArrayLike, *, risk: Measure | None = None, terminal_value: ArrayLike | None = None
 ) -> Float[Array, " S"]:
     """One optimality backup: max_a q(s, a), where q comes from `v`.
 
@@ -55,11 +58,17 @@ def bellman_optimality(
         >>> jaxdp.bellman_optimality(jaxdp.problems.forest(), jnp.zeros(3), 0.9)
         Array([0., 1., 4.], dtype=float32)
     """
-    return _apply(mdp, Maximum(), v, gamma, terminal_value, "value")
+    return _apply(mdp, Maximum(), v, gamma, risk, terminal_value, "value")
 
 
 def bellman_expectation(
-    mdp: Model, policy: ArrayLike, v: ArrayLike, gamma: ArrayLike, *, terminal_value: ArrayLike | None = None
+    mdp: Model,
+    policy: ArrayLike,
+    v: ArrayLike,
+    gamma: ArrayLike,
+    *,
+    risk: Measure | None = None,
+    terminal_value: ArrayLike | None = None,
 ) -> Float[Array, " S"]:
     """One backup of a policy: sum_a policy(a | s) q(s, a), where q comes from `v`.
 
@@ -67,10 +76,12 @@ def bellman_expectation(
         >>> jaxdp.bellman_expectation(jaxdp.problems.forest(), [1, 1, 1], jnp.zeros(3), 0.9)
         Array([0., 1., 2.], dtype=float32)
     """
-    return _apply(mdp, Expectation(checked_policy(mdp, policy)), v, gamma, terminal_value, "value")
+    return _apply(mdp, Expectation(checked_policy(mdp, policy)), v, gamma, risk, terminal_value, "value")
 
 
-def greedy(mdp: Model, v: ArrayLike, gamma: ArrayLike, *, terminal_value: ArrayLike | None = None) -> Int[Array, " S"]:
+def greedy(
+    mdp: Model, v: ArrayLike, gamma: ArrayLike, *, risk: Measure | None = None, terminal_value: ArrayLike | None = None
+) -> Int[Array, " S"]:
     """The first best action in each state, given `v`.
 
     A solution's own `policy` is better than `greedy` on its values: it is chosen before they are rounded,
@@ -80,14 +91,17 @@ def greedy(mdp: Model, v: ArrayLike, gamma: ArrayLike, *, terminal_value: ArrayL
         >>> jaxdp.greedy(jaxdp.problems.forest(), jnp.zeros(3), 0.9)
         Array([0, 1, 0], dtype=int32)
     """
-    return _apply(mdp, Maximum(), v, gamma, terminal_value, "action")
+    return _apply(mdp, Maximum(), v, gamma, risk, terminal_value, "action")
 
 
-def _apply(mdp: Model, backup: Backup, v: ArrayLike, gamma: ArrayLike, terminal_value: Any, want: str) -> Array:
+def _apply(
+    mdp: Model, backup: Backup, v: ArrayLike, gamma: ArrayLike, risk: Any, terminal_value: Any, want: str
+) -> Array:
     checks.require_model(mdp)
     v = inputs.values("v", v, mdp.n_states)
-    arguments = v, Discount.of(gamma), terminal_values.checked(mdp, terminal_value)
-    result, valid = _back_up(mdp, mdp._checked, backup, *arguments, want=want)
+    model, discount = survival.split(mdp, gamma)
+    arguments = v, discount, terminal_values.checked(mdp, terminal_value)
+    result, valid = _back_up(model, mdp._checked, with_risk(backup, risk, mdp), *arguments, want=want)
     if not is_traced(result, valid) and not valid:
         checks.check(mdp)
         raise ValueError("v must be finite or -inf outside terminal states, but holds NaN or +inf.")
@@ -98,7 +112,7 @@ def _apply(mdp: Model, backup: Backup, v: ArrayLike, gamma: ArrayLike, terminal_
 def _back_up(
     model: Model, checked: Any, backup: Backup, v: Array, discount: Discount, terminal_value: Array | None, *, want: str
 ) -> tuple[Array, Array]:
-    prepared, backup = (prepare(model, checked), backup) if want == "q" else backup.prepare(model, checked, ONE_BACKUP)
+    prepared, backup = backup.prepare(model, checked, dataclasses.replace(ONE_BACKUP, every_action=want == "q"))
     (discount, in_range), (backup, allowed) = discount.cast(model.dtype), backup.bind(prepared)
     own = 0 if terminal_value is None else terminal_values.own(model, terminal_value)
     v = jnp.where(prepared.terminal, own, v.astype(model.dtype))
@@ -109,12 +123,13 @@ def _back_up(
     doomed = prepared.doomed(v, discount.gamma)
     if want == "q":
         result = jnp.where(doomed, -jnp.inf, q + jnp.reshape(own, (-1, 1)))
-        return nan_unless(valid, result, prepared.inputs), valid
-    q, dead = backup.avoiding(q, doomed)
+        return nan_unless(valid, result, (prepared.inputs, backup)), valid
+    dead = backup.dead_ends(q, doomed)
+    q = ruled_out(q, doomed, dead)
     if want == "action":
         return jnp.where(valid, shortlist.taken(prepared, backup.policy(q)), -1), valid
     result = jnp.where(dead, -jnp.inf, backup.earned(finite(q), backup.policy(q)) + own)
-    return nan_unless(valid, result, prepared.inputs), valid
+    return nan_unless(valid, result, (prepared.inputs, backup)), valid
 
 
 @plain_modes()

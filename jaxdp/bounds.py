@@ -50,20 +50,28 @@ def span(prepared: Prepared, backup: Backup, v: Array, q: Array, backed_up: Arra
     own = backup.rounding(q, backed_up)
     if prepared.reward_error is not None:
         own += backup.value(q + 2 * prepared.reward_error) - backed_up
-    return Span(*maxima(v - backed_up, backed_up - v, jnp.abs(v), own))
+    found = Span(*maxima(v - backed_up, backed_up - v, jnp.abs(v), own))
+    if prepared.survival is None:
+        return found
+    # What the rows lose goes to a terminal state, whose value does not change.
+    return found._replace(fall=jnp.maximum(found.fall, 0), rise=jnp.maximum(found.rise, 0))
 
 
-def backup_rounding(prepared: Prepared, span: Span, after: Array | None = None) -> Array:
-    """A bound on the rounding in T v. `after` is max|T v|, if no difference is taken."""
-    u = roundoff(span.before.dtype)
-    mean = (2 * prepared.terms + 5) * u
-    return span.own_rounding + mean * (1 + 2 * mean) * span.before + 3 * u * (span.after if after is None else after)
+def backup_rounding(terms: Array, own_rounding: Array, before: Array, after: Array) -> Array:
+    """A bound on the rounding in T v. `after` is at least max|T v|, and max|T v - v| if that is taken."""
+    u = roundoff(before.dtype)
+    mean = (2 * terms + 5) * u
+    return own_rounding + mean * (1 + 2 * mean) * before + 3 * u * after
+
+
+def span_rounding(prepared: Prepared, span: Span) -> Array:
+    return backup_rounding(prepared.terms, span.own_rounding, span.before, span.after)
 
 
 def span_bound(prepared: Prepared, discount: Discount, horizon: Array, span: Span) -> Array:
     """The error of T v + gamma * middle * horizon (MacQueen, 1966; Porteus, 1971)."""
     u = roundoff(span.before.dtype)
-    each_step = discount.gamma * (span.width / 2 + 9 * u * jnp.abs(span.middle)) + backup_rounding(prepared, span)
+    each_step = discount.gamma * (span.width / 2 + 9 * u * jnp.abs(span.middle)) + span_rounding(prepared, span)
     return horizon * each_step + u * span.after
 
 
@@ -170,6 +178,23 @@ def pair_margins(found: Advantages, scale: Array, earns: Array, exact: Array) ->
 def beyond_margins(padded: Advantages, margins: Array) -> Float[Array, "S A"]:
     """At least each advantage of the error problem with neither padding nor margin. A quarter is kept for underflow."""
     return padded.advantage - (PADDING - 2) * padded.rounding - 3 / 4 * margins
+
+
+def bracket_margins(backup: Backup, found: Advantages, policy: Policy) -> Float[Array, "S A"]:
+    """What to move each reward by, so that the solution then passes `bracket_excess` in spite of rounding."""
+    own = 4 * (found.rounding + found.noise + backup.rounding(found.advantage, backup.value(found.advantage))[:, None])
+    scale = largest(mean_size(own, policy))
+    return own + jnp.where(scale > 0, plan.MARGIN * scale + underflow(scale.dtype), 0)
+
+
+def bracket_excess(backup: Backup, found: Advantages, policy: Policy, margins: Array, side: int) -> Float[Array, " S"]:
+    """For rewards that were moved to one side, a bound on how far the true backup moves the values to that side.
+
+    It exceeds that by an eighth of the margin or more, so a bound of 0 shows a strict inequality.
+    """
+    unmoved = found.advantage + side * (found.rounding - 3 / 4 * margins)
+    excess = backup.value(unmoved) if side > 0 else -backup.earned(unmoved, policy)
+    return excess + backup.rounding(unmoved, side * excess)
 
 
 def shortlist_bound(horizon: Array, bound: Array, unlisted: Array, from_above: Array) -> Array:

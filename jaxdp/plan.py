@@ -92,6 +92,8 @@ HOST_ENTRIES = 2**25
 """The most transitions to list for the host, where their copies take about a gigabyte."""
 SCATTERED_ENTRIES = 2**21
 """Up to this many flows are scattered at once, by one kernel. More go an outcome at a time, to save their copy."""
+ROW_BLOCK_ENTRIES = 2**20
+"""How many outcomes a risk measure takes at a time. It makes several passes, over a few copies."""
 MOST_BORDER = 16
 """The most states to set aside from a band. Each costs one more banded solve in every factorisation."""
 CPU_CHUNK_BYTES = 2**23
@@ -299,6 +301,11 @@ DOUBTFUL_ROUNDS = 6
 """How many rounds may change the policy for such gains alone."""
 SPARE_ROUNDS = 1000
 """A guard against cycling: a corridor needs one round for each state, and nothing seen needs this many more."""
+NEWTON_ROUNDS = 12
+"""Under a risk measure, the rounds in which a policy may change before its values have settled. That is quicker, but
+can cycle (van der Wal, 1978), so later rounds wait, as Hoffman and Karp's method does."""
+REWEIGHTINGS = 32
+"""The most rounds to wait. Each is one of policy iteration on the measure's weights, which seldom needs ten."""
 TIGHT_BOUND = 1024
 """In roundoffs of the largest value, a residual bound that is not worth a second solve to sharpen."""
 _WORST_ADVANTAGE = 512

@@ -10,7 +10,9 @@ from jaxdp import bounds
 from jaxdp.backups.base import Backup
 from jaxdp.backups.expectation import Expectation
 from jaxdp.backups.maximum import Maximum
-from jaxdp.criteria.discounted import Discounted, solve_with
+from jaxdp.backups.measure import Measure
+from jaxdp.backups.risky import with_risk
+from jaxdp.criteria.discounted import criterion_for, solve_with, split
 from jaxdp.methods.column_generation import price
 from jaxdp.models import checks, inputs, shortlist, terminal_values
 from jaxdp.models.base import Model
@@ -30,6 +32,7 @@ def error_bound(
     gamma: ArrayLike,
     *,
     policy: ArrayLike | None = None,
+    risk: Measure | None = None,
     terminal_value: ArrayLike | None = None,
 ) -> Array:
     """A bound on max|v - exact|, rounding included, where exact is the optimal or the policy's value.
@@ -42,11 +45,11 @@ def error_bound(
         Array(8., dtype=float32)
     """
     checks.require_model(mdp)
-    backup = Maximum() if policy is None else Expectation(checked_policy(mdp, policy))
-    v, discount = inputs.values("v", v, mdp.n_states), Discount.of(gamma)
+    backup = with_risk(Maximum() if policy is None else Expectation(checked_policy(mdp, policy)), risk, mdp)
+    v, (model, discount) = inputs.values("v", v, mdp.n_states), split(mdp, backup, gamma)
     may_be_one, is_one = discount.known_complement == 0, not is_traced(discount) and discount.complement == 0
     bound = _bound(
-        mdp,
+        model,
         mdp._checked,
         backup,
         v,
@@ -75,15 +78,15 @@ def _bound(
 ) -> Array:
     model, backup, v, discount, terminal_value = lax.stop_gradient((model, backup, v, discount, terminal_value))
     discount, valid = discount.cast(model.dtype)
-    paying = terminal_values.paying(model, terminal_value, discount.gamma)
-    prepared, fitted = backup.prepare(paying, checked, plan_for(model))
-    own = 0 if terminal_value is None else terminal_values.own(model, terminal_value)
+    own = jnp.zeros(len(v), model.dtype) if terminal_value is None else terminal_values.own(model, terminal_value)
+    paying, fitted = backup.paying(model, None if terminal_value is None else own, discount.gamma)
+    prepared, fitted = fitted.prepare(paying, checked, plan_for(model))
     fitted, allowed = fitted.bind(prepared)
     given, v = v, v.astype(prepared.R.dtype)
     inner, episodic = jnp.where(prepared.terminal, 0, v), discount.complement == 0
     if searches := fitted.searches(prepared):
         prepared = shortlist.greedy(paying, finite(inner), discount.gamma)
-    problem = Discounted(prepared, fitted, discount, prepared.terminal)
+    problem = criterion_for(fitted, may_be_one=False)(prepared, fitted, discount, prepared.terminal)
     values = bounds.Values(inner, 0 * inner, 0 * discount.gamma)
     found = problem.advantages(prepared.R, prepared.reward_error, values)
     residual = largest(bounds.residual_bounds(fitted, found, fitted.policy(found.advantage)))

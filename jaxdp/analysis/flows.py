@@ -68,8 +68,8 @@ def unless_failed(run: Callable[..., Outcome], mdp: Model, *arguments: Any) -> A
         Status.MAX_ITER: f"the linear solve did not finish, and most of its mass is in {state}. Raise max_iter.",
         Status.PRECISION: f"leaving the region of {state} is too unlikely for {dtype} to compute with. "
         + more_precision(dtype, "Check for a move of tiny chance near there."),
-        Status.UNBOUNDED: f"from {state}, some states are visited for ever. Give a horizon, or use "
-        "stationary_distribution.",
+        Status.UNBOUNDED: f"from {state}, some states are visited for ever, and no discount makes that finite. Give a "
+        "horizon, or use stationary_distribution.",
         Status.INVALID: "the model's `start` is no distribution.",
     }
     raise SolveError(f"{status.name}: {reason[status]}")

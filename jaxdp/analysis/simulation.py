@@ -1,6 +1,6 @@
 """Sampled episodes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +8,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
-from jaxdp.analysis.start import checked_start, normalised_start
-from jaxdp.models import checks, inputs, shortlist
+from jaxdp.analysis.following import follow, raise_invalid, timed_policy
+from jaxdp.analysis.start import checked_start, normalised_start, terminal_of
+from jaxdp.models import inputs
 from jaxdp.models.base import Model
-from jaxdp.models.policy import checked_policy, normalised, varies_in_time
+from jaxdp.models.policy import Policy
+from jaxdp.models.prepared import Prepared
+from jaxdp.models.timeline import Timeline
 from jaxdp.numerics.arrays import is_float, is_traced
 from jaxdp.numerics.autodiff import nan_unless
 from jaxdp.numerics.exporting import exportable
@@ -39,6 +42,7 @@ def simulate(key: Array, mdp: Model, policy: ArrayLike, *, horizon: int, start: 
     Args:
         key: A JAX random key.
         mdp: Any kind of model but an `OperatorMDP`. If rewards depend on the outcome, the one that occurs is paid.
+            It may be a stack of T, one for each step.
         policy: Actions `[S]` or probabilities `[S, A]`, with or without a leading time axis.
         horizon: T, the number of steps.
         start: As for `occupancy`.
@@ -53,15 +57,20 @@ def simulate(key: Array, mdp: Model, policy: ArrayLike, *, horizon: int, start: 
     if isinstance(key, int):
         raise TypeError(f"key must be a JAX random key: pass jax.random.key({key}).")
     horizon = inputs.count("horizon", horizon, least=0)
-    policy = checked_policy(mdp, policy, horizon)
+    timeline = Timeline.of(mdp, horizon)[0]
+    first, policy = timeline.at(0), timed_policy(timeline, policy, horizon)
+    if first._structure.matrix_free:
+        raise ValueError(
+            f"An {type(mdp).__name__} gives only expectations, so it cannot be sampled cheaply. Simulate "
+            "jaxdp.to_sparse(mdp) or an EventMDP of the same model, or use occupancy for exact means."
+        )
     remedy = "Use a shorter horizon, or occupancy for exact means."
     require_memory(horizon * _BYTES_A_STEP, f"An episode of {horizon:,} steps", remedy, (mdp, key))
     if horizon > MAX_INDEX:
         raise ValueError(f"A horizon of {horizon:,} steps overflows int32. {remedy}")
-    trajectory, valid = _simulate(key, mdp, mdp._checked, policy, checked_start(mdp, start), horizon=horizon)
+    trajectory, valid = _simulate(key, timeline, policy, checked_start(first, start), horizon=horizon)
     if not is_traced(trajectory, valid) and not valid:
-        checks.check(mdp)
-        raise ValueError("The model's `start` is no distribution.")
+        raise_invalid(timeline, policy)
     return trajectory
 
 
@@ -71,34 +80,29 @@ def _draw(key: Array, prob: Array) -> Array:
 
 @compiled("horizon")
 def _simulate(
-    key: Array, model: Model, checked: Any, policy: Array, start: Array | None, *, horizon: int
+    key: Array, timeline: Timeline, policy: Array, start: Array | None, *, horizon: int
 ) -> tuple[Trajectory, Array]:
-    prepared, policy = shortlist.for_policy(model, checked, ONE_BACKUP, policy)
-    terminal, timed = prepared.terminal, varies_in_time(policy)
-    start, valid = normalised_start(start, terminal, prepared.R.dtype)
-    policy, allowed = jax.vmap(normalised, (0, None))(policy if timed else policy[None], prepared)
-    valid &= allowed.all() & prepared.valid()
+    model = timeline.at(0)
+    start, proper = normalised_start(start, terminal_of(model), model.dtype)
 
-    def step(state: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array, Array]]:
-        t, key = inputs
+    def step(carry: tuple[Array, Array], prepared: Prepared, policy: Policy, key: Array) -> tuple[tuple, tuple]:
+        state, ended = carry[0], carry[1] | prepared.terminal[carry[0]]
         action_key, outcome_key = jax.random.split(key)
-        choice = policy[t if timed else 0, state]
-        action = _draw(action_key, choice) if is_float(choice) else choice
-        row = prepared.model._outcomes(state, action)
-        if row is None:
-            raise ValueError(
-                f"An {type(model).__name__} gives only expectations, so it cannot be sampled cheaply. Simulate "
-                "jaxdp.to_sparse(mdp) or an EventMDP of the same model, or use occupancy for exact means."
-            )
+        action = _draw(action_key, policy[state]) if is_float(policy) else policy[state]
+        row = prepared.model._row(state, action)
         outcome = _draw(outcome_key, row.prob)
         reward = prepared.R[state, action] if row.reward is None else row.reward[outcome]
-        next_state = jnp.where(terminal[state], state, row.next_state[outcome]).astype(jnp.int32)
+        next_state = jnp.where(ended, state, row.next_state[outcome]).astype(jnp.int32)
         if prepared.shortlist:
-            action = jnp.where(terminal[state], 0, prepared.shortlist.actions[state, action])
-        return next_state, (next_state, action, jnp.where(terminal[state], 0, reward))
+            action = jnp.where(ended, 0, prepared.shortlist.actions[state, action])
+        return (next_state, ended), (next_state, action, jnp.where(ended, 0, reward), ended)
 
     first_key, key = jax.random.split(key)
-    first = _draw(first_key, start)
-    states, actions, rewards = lax.scan(step, first, (jnp.arange(horizon), jax.random.split(key, horizon)))[1]
+    first, keys = _draw(first_key, start), jax.random.split(key, horizon)
+    _, (last, ended), results, valid = follow(
+        timeline, ONE_BACKUP, policy, step, lambda _: (first, jnp.array(False)), keys, horizon
+    )
+    (states, actions, rewards, had_ended), valid = results, valid & proper
+    done = jnp.append(had_ended, ended | jnp.asarray(terminal_of(timeline.at(-1)))[last])[1:]
     visited = jnp.where(valid, jnp.concatenate([first[None], states]), -1)
-    return Trajectory(visited, jnp.where(valid, actions, -1), nan_unless(valid, rewards), terminal[states]), valid
+    return Trajectory(visited, jnp.where(valid, actions, -1), nan_unless(valid, rewards), done), valid

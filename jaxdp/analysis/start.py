@@ -19,10 +19,14 @@ def checked_start(mdp: Model, start: Any) -> Array | None:
     return mdp.start if start is None else inputs.distribution(mdp._numbered(start), mdp.n_states, mdp.dtype)
 
 
+def terminal_of(mdp: Model) -> Any:
+    return np.zeros(mdp.n_states, bool) if mdp.terminal is None else mdp.terminal
+
+
 def normalised_start(start: Array | None, terminal: Array, dtype: jnp.dtype) -> tuple[Array, Array]:
     """The distribution to use, and whether it is valid. None means uniform over states that are not terminal."""
     if start is None:
-        weights = (~terminal | terminal.all()).astype(dtype)
+        weights = jnp.asarray(~terminal | terminal.all(), dtype)
         return weights / weights.sum(), jnp.array(True)
     valid = inputs.is_distribution(start)
     return finite(start) / jnp.where(valid, finite(start).sum(), 1), valid
@@ -41,8 +45,8 @@ def start_value(mdp: Model, value: ArrayLike, *, start: ArrayLike | None = None)
     checks.require_model(mdp)
     values = inputs.as_array("value", value)
     inputs.require_shape("value", values, (*values.shape[:-1], mdp.n_states), "[..., S]")
-    terminal = np.zeros(mdp.n_states, bool) if mdp.terminal is None else mdp.terminal
-    return _mean(checked_start(mdp, start), terminal, values, dtype=inputs.float_dtype(value, jnp.zeros(0, mdp.dtype)))
+    dtype = inputs.float_dtype(value, jnp.zeros(0, mdp.dtype))
+    return _mean(checked_start(mdp, start), terminal_of(mdp), values, dtype=dtype)
 
 
 @compiled("dtype")

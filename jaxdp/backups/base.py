@@ -1,19 +1,32 @@
 """What every backup is."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
-from jaxdp.models.base import Differences, Model, RowSums
+from jaxdp.models.base import Model, RowSums
 from jaxdp.models.discount import Discount
 from jaxdp.models.policy import Policy, as_weights, mean_size, policy_mean
 from jaxdp.models.prepared import Prepared, prepare
 from jaxdp.numerics.arrays import is_float, is_nonzero, pick, roundoff
 from jaxdp.numerics.records import Record
 from jaxdp.plan import Plan
+
+
+class Chosen(NamedTuple):
+    value: Float[Array, " S"]
+    policy: Policy | None
+    """None if `log_policy` gives it."""
+    log_policy: Float[Array, "S A"] | None
+    rounding: Float[Array, " S"]
+
+
+def ruled_out(q: Float[Array, "S A"], doomed: Bool[Array, "S A"], dead: Bool[Array, " S"]) -> Float[Array, "S A"]:
+    """q with -inf for the doomed pairs. A dead end gets 0 for each of its actions."""
+    return jnp.where((q != -jnp.inf) & dead[:, None], 0, jnp.where(doomed, -jnp.inf, q))
 
 
 class Backup(Record, ABC):
@@ -28,7 +41,15 @@ class Backup(Record, ABC):
     regularised: ClassVar[bool] = False
     """Whether mixing actions earns something beyond their rewards, as entropy does."""
     risk_neutral: ClassVar[bool] = True
-    """Whether `future` is the mean. One that is not must provide all three methods on outcomes."""
+    """Whether `future` is the mean."""
+
+    def paying(self, model: Model, terminal_value: Array | None, gamma: Array) -> tuple[Model, Self]:
+        """The model and the backup in which arriving in each state pays its discounted value."""
+        return model if terminal_value is None else model._with(_payoff=gamma * terminal_value), self
+
+    def following(self, policy: "Backup") -> "Backup":
+        """The backup that combines outcomes as this one does, and actions as that one."""
+        return policy
 
     def prepare(self, model: Model, checked: RowSums | None, plan: Plan) -> tuple[Prepared, Self]:
         """The model, narrowed if it has many actions and this backup needs few, and the backup in those terms."""
@@ -47,14 +68,6 @@ class Backup(Record, ABC):
     def future(self, prepared: Prepared, discount: Discount, v: Float[Array, " S"]) -> Float[Array, "S A"]:
         """What the next state is worth now: gamma E[v(s')], and 0 for rows that do not count."""
         return discount.gamma * prepared.mean(v)
-
-    def differences(self, prepared: Prepared, discount: Discount, high: Array, low: Array) -> Differences:
-        """future(v) / gamma - v for v = high + low, as accurately as it can be had."""
-        return prepared.differences(high, low)
-
-    def linearised(self, prepared: Prepared, discount: Discount, v: Float[Array, " S"]) -> Prepared:
-        """The model whose transitions, times gamma, are the derivative of `future` at v."""
-        return prepared
 
     def action_values(self, prepared: Prepared, discount: Discount, v: Float[Array, " S"]) -> Float[Array, "S A"]:
         return prepared.R + self.future(prepared, discount, v)
@@ -77,12 +90,20 @@ class Backup(Record, ABC):
     def value(self, q: Float[Array, "S A"]) -> Float[Array, " S"]:
         return self.apply(q)[0]
 
-    def avoiding(self, q: Float[Array, "S A"], doomed: Bool[Array, "S A"]) -> tuple[Array, Bool[Array, " S"]]:
-        """q with -inf for the doomed pairs, and the states that cannot do without one. Those get 0 for each action."""
-        available = q != -jnp.inf
-        used = available if self.adapts else is_nonzero(as_weights(self.policy(q), q))
-        dead = (used & doomed).any(1) & ~(self.adapts & (used & ~doomed).any(1))
-        return jnp.where(available & dead[:, None], 0, jnp.where(doomed, -jnp.inf, q)), dead
+    def choose(self, q: Float[Array, "S A"]) -> Chosen:
+        """All that backward induction needs of q. A row with NaN, or with no action, has a value of NaN."""
+        value, policy = self.apply(q)
+        return Chosen(jnp.where((q == -jnp.inf).all(1), jnp.nan, value), policy, None, self.rounding(q, value))
+
+    def choose_again(self, q: Array, policy: Array | None, log_policy: Array | None) -> tuple[Array, Array | None]:
+        """What has the derivatives of the value and of `log_policy`, given what `choose` found."""
+        assert policy is not None
+        return self.earned(q, policy), None
+
+    def dead_ends(self, q: Float[Array, "S A"], doomed: Bool[Array, "S A"]) -> Bool[Array, " S"]:
+        """The states that cannot do without a doomed pair."""
+        used = q != -jnp.inf if self.adapts else is_nonzero(as_weights(self.policy(q), q))
+        return (used & doomed).any(1) & ~(self.adapts & (used & ~doomed).any(1))
 
     def log_policy(self, q: Float[Array, "S A"]) -> Float[Array, "S A"] | None:
         """What a `Solution` reports under that name."""

@@ -19,7 +19,7 @@ class Maximum(Backup):
 
     def prepare(self, model: Model, checked: RowSums | None, plan: Plan) -> tuple[Prepared, Self]:
         """A narrowed model only holds the place of the best actions, which `shortlist.greedy` finds."""
-        if plan.every_action or not (self.risk_neutral and shortlist.shortlists(model)):
+        if plan.every_action or not shortlist.shortlists(model):
             return super().prepare(model, checked, plan)
         return shortlist.narrow(model, jnp.zeros((model.n_states, 1), jnp.int32), plan), self
 

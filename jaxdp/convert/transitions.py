@@ -9,7 +9,7 @@ from jaxdp.convert import cells
 from jaxdp.convert.labels import Numbering, number_actions, number_states
 from jaxdp.convert.matrices import require_pairs
 from jaxdp.convert.rows import read
-from jaxdp.models.inputs import SUM_TOLERANCE
+from jaxdp.models.inputs import SUM_TOLERANCE, survival_hint
 from jaxdp.models.ragged import RaggedMDP, from_entries
 from jaxdp.models.sparse import SparseMDP
 
@@ -106,7 +106,7 @@ def _remedy(mass: float) -> str:
         return "If the action is unavailable, leave out its rows."
     return (
         "Look for a missing or repeated row, or a misspelt label. If they are counts, percentages or rounded, pass "
-        "normalize=True."
+        f"normalize=True.{survival_hint(mass)}"
     )
 
 

@@ -8,10 +8,14 @@ from jax.typing import ArrayLike
 from jaxdp.backups.base import Backup
 from jaxdp.backups.expectation import Expectation
 from jaxdp.backups.maximum import Maximum
+from jaxdp.backups.measure import Measure
+from jaxdp.backups.risky import with_risk
+from jaxdp.criteria.risk import UnderRisk
 from jaxdp.criteria.total import Total
 from jaxdp.methods import modified_policy_iteration, sharpening
 from jaxdp.methods.problem import Estimate, Limits, Problem
 from jaxdp.methods.value_iteration import run as by_backups
+from jaxdp.models import checks, survival
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
 from jaxdp.models.policy import checked_policy
@@ -31,6 +35,19 @@ class Discounted(Problem):
         return sharpening.finish(self, limits, start, active)
 
 
+def criterion_for(backup: Backup, may_be_one: bool) -> type[Problem]:
+    return UnderRisk if not backup.risk_neutral else Total if may_be_one else Discounted
+
+
+def split(mdp: Model, backup: Backup, gamma: ArrayLike) -> tuple[Model, Discount]:
+    """`survival.split`, for a fixed point of this backup."""
+    reason = (
+        "With a risk measure no discount may exceed 1, since the measure can put nearly all its weight on such steps, "
+        "and the values then need not exist or be unique. Give a horizon."
+    )
+    return survival.split(mdp, gamma, no_growth="" if backup.risk_neutral else reason)
+
+
 def solve_with(
     mdp: Model,
     backup: Backup,
@@ -39,14 +56,17 @@ def solve_with(
     method: Method | None = modified_policy_iteration.run,
 ) -> Solution:
     """The fixed point of any backup, at any discount."""
-    discount = Discount.of(gamma)
-    return call.run(Discounted if discount.known_complement > 0 else Total, mdp, backup, discount, options, method)
+    checks.require_model(mdp)
+    backup = with_risk(backup, options.risk, mdp)
+    mdp, discount = split(mdp, backup, gamma)
+    return call.run(criterion_for(backup, discount.known_complement == 0), mdp, backup, discount, options, method)
 
 
 def solve(
     mdp: Model,
     gamma: ArrayLike,
     *,
+    risk: Measure | None = None,
     terminal_value: ArrayLike | None = None,
     tol: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
@@ -64,6 +84,9 @@ def solve(
         mdp: Any kind of model.
         gamma: The discount, in [0, 1]. At 1 the value is the expected total reward, over the policies that end
             or come to idle where nothing is paid. It is -inf where every policy risks losing without limit.
+            An array of two axes that broadcasts to `[S, A]` gives each state or pair its own. Its entries may
+            exceed 1 if every policy's discounted visits stay finite.
+        risk: A measure from `jaxdp.risk`, to replace the mean of reward + gamma * v(s') at each step.
         terminal_value: `[S]`, what each terminal state is worth, in place of 0. The other entries are ignored.
         tol: The largest `error_bound` to accept. By default the solve goes about as far as the dtype allows.
         max_iter: The most rounds of the outer loop. The default never cuts off a healthy solve.
@@ -82,7 +105,7 @@ def solve(
         >>> jaxdp.solve(jaxdp.problems.forest(), 0.9).value.round()
         Array([26., 29., 33.], dtype=float32)
     """
-    options = Options(tol, max_iter, init, history, progress, allow_unconverged, terminal_value)
+    options = Options(tol, max_iter, init, history, progress, allow_unconverged, terminal_value, risk)
     return solve_with(mdp, Maximum(), gamma, options)
 
 
@@ -90,6 +113,7 @@ def value_iteration(
     mdp: Model,
     gamma: ArrayLike,
     *,
+    risk: Measure | None = None,
     terminal_value: ArrayLike | None = None,
     tol: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
@@ -107,7 +131,7 @@ def value_iteration(
         >>> jaxdp.value_iteration(jaxdp.problems.forest(), 0.9).policy
         Array([0, 0, 0], dtype=int32)
     """
-    options = Options(tol, max_iter, init, history, progress, allow_unconverged, terminal_value)
+    options = Options(tol, max_iter, init, history, progress, allow_unconverged, terminal_value, risk)
     return solve_with(mdp, Maximum(), gamma, options, by_backups)
 
 
@@ -117,6 +141,7 @@ def policy_iteration(
     *,
     sweeps: ArrayLike | None = None,
     init_policy: ArrayLike | None = None,
+    risk: Measure | None = None,
     terminal_value: ArrayLike | None = None,
     tol: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
@@ -138,7 +163,7 @@ def policy_iteration(
         Array([0, 0, 0], dtype=int32)
     """
     first = None if init_policy is None else checked_policy(mdp, init_policy)
-    options = Options(tol, max_iter, init, history, progress, allow_unconverged, terminal_value, sweeps, first)
+    options = Options(tol, max_iter, init, history, progress, allow_unconverged, terminal_value, risk, sweeps, first)
     return solve_with(mdp, Maximum(), gamma, options, None if sweeps is None else modified_policy_iteration.run)
 
 
@@ -148,6 +173,7 @@ def evaluate(
     gamma: ArrayLike,
     *,
     method: Literal["auto", "direct", "iterative"] = "auto",
+    risk: Measure | None = None,
     terminal_value: ArrayLike | None = None,
     tol: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
@@ -170,5 +196,5 @@ def evaluate(
     """
     if method not in _EVALUATION:
         raise ValueError(f"method must be one of {list(_EVALUATION)}, but is {method!r}.")
-    options = Options(tol, max_iter, init, history, progress, allow_unconverged, terminal_value)
+    options = Options(tol, max_iter, init, history, progress, allow_unconverged, terminal_value, risk)
     return solve_with(mdp, Expectation(checked_policy(mdp, policy)), gamma, options, _EVALUATION[method])

@@ -2,6 +2,7 @@
 
 from jax.typing import ArrayLike
 
+from jaxdp.backups.measure import Measure
 from jaxdp.backups.soft import SoftMaximum
 from jaxdp.criteria.discounted import solve_with
 from jaxdp.models.base import Model
@@ -14,6 +15,7 @@ def solve_soft(
     gamma: ArrayLike,
     *,
     temperature: ArrayLike = 1.0,
+    risk: Measure | None = None,
     terminal_value: ArrayLike | None = None,
     tol: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
@@ -39,5 +41,5 @@ def solve_soft(
         >>> jaxdp.solve_soft(jaxdp.MDP([[[1], [1]]], [[0, 0]]), 0.9).policy
         Array([[0.5, 0.5]], dtype=float32)
     """
-    options = Options(tol, max_iter, init, history, progress, allow_unconverged, terminal_value)
+    options = Options(tol, max_iter, init, history, progress, allow_unconverged, terminal_value, risk)
     return solve_with(mdp, SoftMaximum.at(temperature), gamma, options)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp import plan
-from jaxdp.episodes import proper, survey
+from jaxdp.episodes import proper, survey, visits
 from jaxdp.episodes.survey import Survey
 from jaxdp.graph.chains import recurrent_classes
 from jaxdp.linear.chain import Chain
@@ -42,7 +42,11 @@ class Total(Problem):
         chooses = self.backup.adapts and not is_float(jax.eval_shape(self.backup.policy, self.prepared.R))
         take = partial(survey.of_choices, idles=self.idles) if chooses else survey.of_mixtures
         active &= self.episodic
-        return take(self.changed(discount=one), in_any_member(active)).only_if(active)
+        needed = in_any_member(active)
+        found = take(self.changed(discount=one), needed)
+        if self.prepared.survival and self.prepared.survival.may_grow:
+            found = found.unless_growing(visits.growing(self.prepared, self.backup, needed))
+        return found.only_if(active)
 
     def for_search(self) -> Self:
         """At a discount of 1, a mean reward that counts as 0 is exactly 0, and a subnormal one is not."""

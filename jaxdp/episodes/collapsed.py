@@ -136,10 +136,13 @@ def _made_proper(problem: Collapsed, policy: Policy, loss: Array, needed: Array)
 
     def join(state: tuple[Array, ...]) -> tuple[Array, ...]:
         policy, joined, tolerated, _ = state
-        cost = jnp.where(~joined[:, None] & with_columns(prepared.can_enter(joined), True, False), loss, jnp.inf)
+        cost = jnp.where(~joined[:, None] & with_columns(prepared.can_end(joined), True, False), loss, jnp.inf)
         least = -maxima(-cost)[0]
         tolerated = jnp.where(least <= tolerated, tolerated, 2 * least)
-        chance = with_columns(prepared.mean(joined.astype(loss.dtype)), 0, 0)
+        chance = prepared.mean(joined.astype(loss.dtype))
+        if prepared.survival is not None:
+            chance = jnp.minimum(chance + jnp.abs(prepared.survival.loss), 1)
+        chance = with_columns(chance, 0, 0)
         score = jnp.where((cost <= tolerated) & (cost < jnp.inf), jnp.where(cost == 0, 2 + chance, chance), -1)
         choice, best = problem.elect(*row_maxima(score))
         joins = best >= 0
@@ -148,6 +151,6 @@ def _made_proper(problem: Collapsed, policy: Policy, loss: Array, needed: Array)
     joined = problem.ended | ~needed
     if prepared.plan.linear != "dense":  # Most states end as they are, which a search of that one chain finds sooner.
         chain = problem.chain(policy, jnp.zeros_like(loss[:, 0])).changed(prepared=prepared)
-        joined = take(Search(chain).leading_to(joined | chain.ended, needed), problem.group)
+        joined = take(Search(chain).leading_to(joined | chain.ending, needed), problem.group)
     start: tuple[Array, ...] = (policy, joined, jnp.zeros((), problem.dtype), (~joined).any())
     return loop.iterate(join, start, until=lambda state: ~state[3])[0]

@@ -38,7 +38,7 @@ def not_losing(problem: Problem, trap: Pairs) -> States:
         q = jnp.where(inside[:, None], R + backup.future(prepared, problem.discount, v), 0)
         span, new = bounds.span(prepared, backup, v, q, backup.value(q)), jnp.where(inside, backup.value(q), 0)
         size = jnp.abs(new) + jnp.abs(v)
-        change = new - v + bounds.backup_rounding(prepared, span) + plan.NO_GAIN * u * size
+        change = new - v + bounds.span_rounding(prepared, span) + plan.NO_GAIN * u * size
         unproved = inside & ~(change < 0)
         rise, some, not_all = maxima(jnp.where(inside, new - v, -jnp.inf), unproved, inside & ~unproved)
         since_least = jnp.where(rise < last.least_rise, 0, last.since_least + 1)

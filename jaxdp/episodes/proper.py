@@ -127,6 +127,7 @@ def _pose(given: _Given, run: Array, state: _State) -> _Posed:
     def over_plateaus(_: tuple) -> tuple[Array, Values, Pairs]:
         group, unpaid = plateaus.groups(state.raised, state.quiet | free.any(1), problem.ended), task.R[:, :A] <= 0
         inside = unpaid & ~problem.ended[:, None] & ~problem.prepared.far_pairs(2 * group, unpaid)
+        inside = problem.prepared.whole_rows(inside)
         return group, problem.changed(group=group).level(state.raised), inside
 
     # A pair that keeps to its group and pays nothing holds its inequality exactly, so it is left out.

@@ -52,6 +52,11 @@ class Survey(NamedTuple):
         label = jnp.where(active, cycles.free.label, jnp.arange(len(self.dead), dtype=jnp.int32))
         return flagged._replace(cycles=cycles._replace(free=cycles.free._replace(label=label)))
 
+    def unless_growing(self, growing: States) -> "Survey":
+        """This survey, unless a discount above 1 makes the visits to some states infinite."""
+        blame = select(growing.any(), Blame(first_largest(growing), jnp.int32(Cause.GROWS)), self.blame)
+        return self._replace(unbounded=self.unbounded | growing.any(), blame=blame)
+
     def applied(self, problem: AnyProblem) -> AnyProblem:
         """The problem of the other states: dead ends have ended, and no action that leads to one is available."""
         R = problem.prepared.R
@@ -73,7 +78,7 @@ def of_choices(problem: Problem, active: Array, idles: bool) -> Survey:
     """For a backup that picks the best action. Unless it `idles`, staying for ever is no way to end."""
     prepared, R = problem.prepared, problem.prepared.R
     live = prepared.live & active
-    repeatable = live & ~prepared.can_enter(prepared.terminal)
+    repeatable = live & ~prepared.can_end(prepared.terminal)
     pays, costs = repeatable & (R > 0), repeatable & (R < 0)
     any_pays, any_costs = maxima(pays, costs)
     allowed = jnp.stack([repeatable & (R == 0), repeatable & ~costs & any_pays, repeatable & any_pays & any_costs])
@@ -113,7 +118,7 @@ def of_mixtures(problem: Problem, active: Array) -> Survey:
         idle, endless, _, _, unpaying, _ = never
         goals = (
             ~unpaid | prepared.terminal,
-            idle | prepared.terminal,
+            prepared.ending(idle | prepared.terminal, used),
             endless,
             losing,
             ~unpaid & ~losing,
@@ -128,8 +133,10 @@ def of_mixtures(problem: Problem, active: Array) -> Survey:
     if backup.adapts:
         dead = active & ~ends & ~reachability.sure_pairs(prepared, used, ends, active).any(1)
         # Putting off the end at no cost earns entropy without limit.
-        earning = reachability.closed_pairs(prepared, used & (R >= 0) & ~ends[:, None], active).any(1)
-        pit = reachability.closed_pairs(prepared, used & dead[:, None], dead.any())
+        earning = reachability.closed_pairs(
+            prepared, prepared.whole_rows(used & (R >= 0) & ~ends[:, None]), active
+        ).any(1)
+        pit = reachability.closed_pairs(prepared, prepared.whole_rows(used & dead[:, None]), dead.any())
     else:
         dead, earning, pit = endless.any() & ~safe, endless & costless, used & (endless & undecided)[:, None]
     lasting = pits.not_losing(problem, pit & ~earning.any())

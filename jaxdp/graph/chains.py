@@ -62,10 +62,17 @@ def is_single(classes: Int[Array, " S"]) -> Array:
 
 
 def recurrent_classes(chain: Chain, active: Array) -> Int[Array, " S"]:
-    """Labels each recurrent state with a member of its class, and every other state with -1.
+    """Labels each recurrent state with a member of its class, and every other state with -1."""
+    if chain.prepared.survival is None:
+        return _closed_classes(chain, active)
+    return jnp.where(chain.ending & ~chain.ended, -1, _closed_classes(chain.changed(ended=chain.ending), active))
 
-    Each class elects a member, one bit of its index at a time. A state that can reach both a candidate whose
-    bit is set and a state that cannot is transient, so it drops out; the rest fall into closed groups.
+
+def _closed_classes(chain: Chain, active: Array) -> Int[Array, " S"]:
+    """On the device, each class elects a member, one bit of its index at a time.
+
+    A state that can reach both a candidate whose bit is set and a state that cannot is transient, so it drops out. The
+    rest fall into closed groups.
     """
     n = len(chain.ended)
     if chain.plan.host:

@@ -29,7 +29,7 @@ def end_components(prepared: Prepared, allowed: Pairs) -> Components:
     """
     index = jnp.arange(len(allowed), dtype=jnp.int32)
     if prepared.plan.host:
-        moves = prepared.model._entries().moves()
+        moves = prepared.moves()
         return Components(*on_host(allowed.any(), host.end_components, (index, allowed), allowed, *moves))
 
     def vote(bit: Array, state: Components) -> Components:

@@ -35,7 +35,7 @@ class Routes(NamedTuple):
 def routes(prepared: Prepared, pairs: Pairs, goal: States, active: Array) -> Routes:
     none = Routes(jnp.where(goal, 0, -1).astype(jnp.int32), jnp.zeros_like(pairs))
     if prepared.plan.host:
-        return Routes(*on_host(active, host.routes, tuple(none), pairs, *prepared.model._entries().moves(), goal))
+        return Routes(*on_host(active, host.routes, tuple(none), pairs, *prepared.moves(), goal))
 
     def next_layer(state: tuple[Routes, Array, Array]) -> tuple[Routes, Array, Array]:
         (rank, onward), distance, _ = state
@@ -70,16 +70,16 @@ def closed_pairs(prepared: Prepared, pairs: Pairs, active: Array, safe: States |
     """The largest set of the pairs that lead only to states that have one, or are `safe`."""
     exempt = jnp.zeros(len(pairs), bool) if safe is None else safe
     if prepared.plan.host:
-        return on_host(active, host.closed_pairs, pairs, pairs, *prepared.model._entries().moves(), exempt)
+        return on_host(active, host.closed_pairs, pairs, pairs, *prepared.moves(), exempt)
     return loop.fixed_point(lambda pairs: pairs & ~prepared.can_enter(~pairs.any(1) & ~exempt), pairs, active)
 
 
 def sure_pairs(prepared: Prepared, pairs: Pairs, goal: States, active: Array) -> Pairs:
-    """The pairs after which the goal can still be reached for certain."""
+    """The pairs after which the goal can still be reached for certain. What a row loses counts as reaching it."""
 
     def prune(state: tuple[Pairs, Array]) -> tuple[Pairs, Array]:
         pairs, _ = state
-        hopeless = ~leading_to(prepared, pairs, goal, active)
+        hopeless = ~leading_to(prepared, pairs, prepared.ending(goal, pairs), active)
         shrinks = (pairs & prepared.can_enter(hopeless)).any()
         return closed_pairs(prepared, pairs & ~hopeless[:, None], shrinks, goal), shrinks
 

@@ -11,9 +11,9 @@ from jaxtyping import Bool, Float, Int
 from jaxdp.models.base import Entries, Map, Model
 from jaxdp.models.discount import Discount
 from jaxdp.models.evaluation import without_noise
-from jaxdp.models.policy import Policy, policy_mean, restricted
+from jaxdp.models.policy import Policy, as_weights, policy_mean, restricted
 from jaxdp.models.prepared import Prepared
-from jaxdp.numerics.arrays import first_largest, is_float, take
+from jaxdp.numerics.arrays import first_largest, is_float, is_nonzero, take
 from jaxdp.numerics.autodiff import transpose
 from jaxdp.numerics.loop import when
 from jaxdp.plan import FEW_ACTIONS, Plan
@@ -50,6 +50,27 @@ class Chain:
     @property
     def in_band(self) -> Array:
         return self.prepared.in_band if self.jumps is None else self.prepared.in_band & (self.jumps < 0).all()
+
+    @property
+    def loss(self) -> Float[Array, " S"]:
+        """What each row lacks of 1, if the model has a survival."""
+        assert self.prepared.survival
+        loss = policy_mean(self.prepared.by_pair(self.prepared.survival.loss), self.policy)
+        return jnp.where(self.ended, 1, loss if self.jumps is None else jnp.where(self.jumps < 0, loss, 0))
+
+    @property
+    def ending(self) -> Bool[Array, " S"]:
+        """The states that have ended, or that may end by their survival."""
+        if self.prepared.survival is None:
+            return self.ended
+        taken = is_nonzero(as_weights(self.policy, self.prepared.R))
+        return self.prepared.ending(self.ended, taken if self.jumps is None else taken & (self.jumps < 0)[:, None])
+
+    def exits(self, complement: Array) -> Float[Array, " S"]:
+        """What each row of (1 - complement) P lacks of 1."""
+        if self.prepared.survival is None:
+            return jnp.where(self.ended, 1, complement)
+        return complement + (1 - complement) * self.loss
 
     def rows(self) -> Model:
         """The one-action model."""
@@ -110,9 +131,14 @@ class Chain:
         """P x - x, or its transpose, for a float64 x. Its rounding is no more than that of P's entries would cause."""
         if self.dtype == jnp.float32:
             total = jnp.where(self.ended, 1, self.transition()(lax.optimization_barrier(jnp.ones_like(x))))
+            if self.prepared.survival is not None:
+                kept = 1 - self.loss.astype(x.dtype)
+                total = jnp.where((total > 0) & (kept > 0.5), total / kept, 1)
             return (self.transition(True)(x / total) if transposed else self.transition()(x) / total) - x
         rows: Any = self.rows()
         change = rows._net_inflow(x) if transposed else rows._differences(x, jnp.zeros_like(x)).mean[:, 0]
+        if self.prepared.survival is not None:
+            return (change if transposed else jnp.where(self.loss < 1, (1 - self.loss) * change, 0)) - self.loss * x
         return jnp.where(self.ended, change - x if transposed else -x, change)
 
     def average(self, x: Array) -> Array:

@@ -22,7 +22,7 @@ Inverse = Callable[[Array], tuple[Array, Array]]
 
 def factor(chain: Chain, complement: Array, step: Map | None = None) -> Map:
     """The inverse of I - (1 - complement) P, as a map. A band reads P by `step`, if that is given."""
-    gamma, exits = 1 - complement, jnp.where(chain.ended, 1, complement)
+    gamma, exits = 1 - complement, chain.exits(complement)
     if chain.plan.linear == "dense":
         matrix = dense.inverse(gamma * chain.matrix(), exits)
         return lambda b: matmul(matrix, b)

@@ -70,6 +70,6 @@ def _by_band(chain: Chain, b: Array, target: Array) -> Correction:
 
 def _by_matrix(chain: Chain, b: Array, _: Array) -> Correction:
     gamma, complement = chain.discount
-    x = dense.solve(gamma * chain.matrix(), jnp.where(chain.ended, 1, complement), b)
+    x = dense.solve(gamma * chain.matrix(), chain.exits(complement), b)
     offset = chain.average(x)
     return Correction(x - offset, complement * _gains(chain, offset))

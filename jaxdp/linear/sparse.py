@@ -33,7 +33,7 @@ def solve(chain: Chain, b: Array, mass: Array, active: Array, *, transposed: boo
     A `checked` solve also fails if the chain is too slow for the factors to be accurate.
     """
     (state, next_state, prob), (gamma, complement) = chain.entries(), chain.discount
-    given = Transitions(state, next_state, gamma * prob, jnp.where(chain.ended, 1, complement))  # type: ignore[arg-type]
+    given = Transitions(state, next_state, gamma * prob, chain.exits(complement))  # type: ignore[arg-type]
     classes = jnp.full(len(b), jnp.where(chain.relative, 0, -1)) if chain.classes is None else chain.classes
     most_sweeps = plan.sweeps_to_replace(chain.plan, chain.discount.horizon)
     accuracy = plan.linear_accuracy(b.dtype) / plan.HEADROOM if checked else None

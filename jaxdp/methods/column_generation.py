@@ -14,7 +14,6 @@ from jaxdp import bounds, plan
 from jaxdp.bounds import Values
 from jaxdp.methods.problem import Estimate, Limits, Problem
 from jaxdp.models import shortlist
-from jaxdp.models.base import Differences
 from jaxdp.models.prepared import Prepared
 from jaxdp.numerics import loop
 from jaxdp.numerics.arrays import largest, maxima, pick, roundoff, typical
@@ -91,7 +90,7 @@ def price(problem: Problem, values: Values, listed: Int[Array, "S K"]) -> Prices
     differences = whole._differencing(values.high, values.low)
 
     def score(actions: Array, block: Prepared) -> tuple[Array, ...]:
-        change = Differences(*(jnp.where(block.live, x, 0) for x in differences(block.model)))
+        change = block.counted(differences(block.model), values.high)
         found = bounds.advantages(block.R, block.reward_error, problem.discount, values, change)
         unlisted = functools.reduce(jnp.logical_and, (actions != column[:, None] for column in listed.T), block.live)
         floor, ceiling = found.advantage - found.noise, found.advantage + found.rounding

@@ -97,7 +97,7 @@ class Stop:
         if tol is not None:
             done |= self.problem.span_bound(span) <= tol
         # Far from rounding, the span can stand still for as long as a reward takes to reach the farthest state.
-        near_rounding = span.width <= plan.NEAR_ROUNDING * bounds.backup_rounding(self.problem.prepared, span)
+        near_rounding = span.width <= plan.NEAR_ROUNDING * bounds.span_rounding(self.problem.prepared, span)
         patience = jnp.where(near_rounding, self.patience, len(last.values) + 2 * plan.FROZEN_BACKUPS)
         return done | (last.progress.since_least >= patience)
 

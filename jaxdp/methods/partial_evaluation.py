@@ -80,7 +80,7 @@ def _needed_width(problem: Problem, setting: Setting, last: Iterate) -> Array:
     if tol is None:
         return floor
     # The span bound counts half the width and one rounding. The next backup rounds each end of the span once more.
-    return jnp.maximum(floor, 2 * (tol / problem.horizon - 3 * bounds.backup_rounding(problem.prepared, last.span)))
+    return jnp.maximum(floor, 2 * (tol / problem.horizon - 3 * bounds.span_rounding(problem.prepared, last.span)))
 
 
 class _Stride(NamedTuple):
@@ -103,6 +103,8 @@ def _sweep_enough(
     def stride(last: _Stride) -> _Stride:
         new = lax.fori_loop(0, schedule.stride, sweep, last.correction)
         low, high = extremes(new - last.correction)
+        if problem.prepared.survival is not None:  # As in `bounds.span`.
+            low, high = jnp.minimum(low, 0), jnp.maximum(high, 0)
         # The rounding of a long sum grows with any constant that the correction picks up.
         new -= jnp.where(problem.relative, low / 2 + high / 2, 0)
         # The change over the last sweep is at most the mean over the stride.

@@ -17,11 +17,11 @@ from jaxdp.methods.rounds import Progress, Round, Task
 from jaxdp.numerics import loop
 
 
-def init(task: Task) -> Round:
+def init(problem: Problem, task: Task) -> Round:
     """With no residual yet, the first step only takes advantages. That way they are compiled once."""
     zeros, table = jnp.zeros_like(task.values.high), jnp.zeros_like(task.R)
     found = Advantages(table, table, table, zeros[0])
-    return Round(task.values, task.policy, found, zeros, zeros, zeros > 0, Progress.none(task))
+    return Round(task.values, task.policy, found, zeros, zeros, zeros > 0, Progress.none(problem, task))
 
 
 def step(problem: Problem, task: Task, last: Round) -> Round:
@@ -43,4 +43,4 @@ def step(problem: Problem, task: Task, last: Round) -> Round:
 
 
 def run(problem: Problem, task: Task) -> Round:
-    return loop.iterate(partial(step, problem, task), init(task), until=lambda last: last.progress.done)
+    return loop.iterate(partial(step, problem, task), init(problem, task), until=lambda last: last.progress.done)

@@ -38,6 +38,10 @@ class Cause(enum.IntEnum):
     """It is in a trap whose rewards do not lose on the whole."""
     NO_END = 3
     """It is a dead end, and so are all the others."""
+    GROWS = 4
+    """It has a discount above 1, and some policy's discounted visits are infinite."""
+    UNBRACKETED = 5
+    """Under a risk measure at a discount of 1, a slight change in the rewards leaves it no finite value."""
 
 
 class Blame(NamedTuple):
@@ -157,7 +161,7 @@ class Problem(Record):
 
     @property
     def whole(self) -> Model:
-        return self.prepared.shortlist.whole if self.prepared.shortlist else self.prepared.model
+        return self.prepared.whole
 
     def listing(self, actions: Int[Array, "S K"]) -> Self:
         """The problem with another shortlist."""
@@ -205,11 +209,15 @@ class Problem(Record):
         return self.backup.action_values(self.prepared, self.discount, v)
 
     def differences(self, values: Values) -> Differences:
-        return self.backup.differences(self.prepared, self.discount, values.high, values.low)
+        return self.prepared.differences(values.high, values.low)
 
     def advantages(self, R: Array, reward_error: Array | None, values: Values) -> Advantages:
         """The advantages of the values, for rewards that need not be the model's."""
         return bounds.advantages(R, reward_error, self.discount, values, self.differences(values))
+
+    def earns(self, R: Array, policy: Policy) -> Bool[Array, " S"]:
+        """Where the policy's backup of zero is not zero."""
+        return self.backup.earned(R, policy) != 0
 
     def improve(self, values: Values, found: Advantages, policy: Policy, doubt: Doubt) -> Choice:
         policy, gain = self.backup.improve(found.advantage, found.noise, policy, doubt.unrefined)
@@ -226,8 +234,7 @@ class Problem(Record):
 
     def chain(self, policy: Policy, v: Array) -> Chain:
         """The derivative of the backup at v, where it takes this policy."""
-        linearised = self.backup.linearised(self.prepared, self.discount, v)
-        return Chain(linearised, policy, self.ended, self.discount, self.relative)
+        return Chain(self.prepared, policy, self.ended, self.discount, self.relative)
 
     def regular_chain(self, policy: Policy, v: Array, fresh: Array) -> Chain:
         """With a slight extra discount, so that any policy's system can be solved. That slows refinement a little.

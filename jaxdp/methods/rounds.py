@@ -54,6 +54,8 @@ class Evaluation(NamedTuple):
     """How far its residual is above the noise."""
     noise: Array
     doubt: Doubt
+    unsettled: Array | None
+    """Under a risk measure, whether the residual shows that the weights have yet to change."""
 
 
 class Progress(NamedTuple):
@@ -68,11 +70,14 @@ class Progress(NamedTuple):
     done: Array
     cut_short: Array
     unbounded: Array
+    waited: Array | None
+    """Under a risk measure, how many rounds the policy has had."""
 
     @classmethod
-    def none(cls, task: Task) -> "Progress":
+    def none(cls, problem: Problem, task: Task) -> "Progress":
         zero, no = jnp.zeros_like(task.target), jnp.array(False)
-        return cls(task.log, jnp.int32(0), jnp.int32(0), zero, zero, ~task.active, no, no)
+        waited = None if problem.backup.risk_neutral else jnp.int32(0)
+        return cls(task.log, jnp.int32(0), jnp.int32(0), zero, zero, ~task.active, no, no, waited)
 
     def after(
         self,
@@ -92,6 +97,9 @@ class Progress(NamedTuple):
 
         new_policy = (self.rounds == 0) | (gain > 0)
         refining = (evaluation.excess > negligible) & (evaluation.excess < plan.PROGRESS * self.excess)
+        if (waited := self.waited) is not None:  # New weights bring the values closer, but may raise the residual.
+            waited = jnp.where(new_policy, 0, waited + 1)
+            refining |= (waited < plan.REWEIGHTINGS) & evaluation.unsettled
         doubtful = self.doubtful + ((gain > 0) & ((gain <= plan.DOUBTFUL_GAIN * evaluation.noise) | choice.futile))
         unbounded = choice.unbounded & task.seeks_cycles
         cycling = (doubtful > plan.DOUBTFUL_ROUNDS) | (self.rounds > len(answer) + plan.SPARE_ROUNDS)
@@ -106,7 +114,7 @@ class Progress(NamedTuple):
             jnp.where(new_policy, jnp.inf, evaluation.excess),
             jnp.maximum(negligible, plan.PROGRESS**2 * task.target),
         )
-        return Progress(log, self.rounds + 1, doubtful, excess, target, done | cut_short, cut_short, unbounded)
+        return Progress(log, self.rounds + 1, doubtful, excess, target, done | cut_short, cut_short, unbounded, waited)
 
 
 class Round(NamedTuple):
@@ -143,7 +151,7 @@ def _bound(problem: Problem, values: Values, found: Advantages, residual_bound: 
 def corrected(problem: Problem, task: Task, last: Round, correction: Correction) -> Values:
     values = problem.rebased(last.values.plus(*correction))
     # A policy that earns nothing is worth exactly 0, which corrections would approach but never reach.
-    earns = (~problem.ended & (problem.backup.earned(task.R, last.policy) != 0)).any()
+    earns = (~problem.ended & problem.earns(task.R, last.policy)).any()
     return jax.tree.map(lambda x: jnp.where(earns | (last.progress.rounds == 0), x, 0), values)
 
 
@@ -159,5 +167,9 @@ def assess(problem: Problem, task: Task, last: Round, correction: Correction, fo
     contraction = jnp.maximum(excess, 0) / before
     unrefined = jnp.where(contraction < plan.FAST_REFINEMENT, 2 * contraction * step, 0)
     unrefined = jnp.where(last.progress.rounds == 0, jnp.inf, unrefined)
+    unsettled = None
+    if not problem.backup.risk_neutral:
+        unsettled = (jnp.abs(residual) > plan.NEAR_ROUNDING * (noise + policy_mean(found.rounding, last.policy))).any()
+        unrefined = jnp.where(unsettled & (last.progress.rounds > plan.NEWTON_ROUNDS), jnp.inf, unrefined)
     after_backups = (last.progress.rounds == 0) & task.log.kept & (task.log.iterations > 0)
-    return Evaluation(excess, largest_noise, Doubt(unrefined, left + largest_noise, after_backups))
+    return Evaluation(excess, largest_noise, Doubt(unrefined, left + largest_noise, after_backups), unsettled)

@@ -51,8 +51,7 @@ def is_loose(problem: Problem, limits: Limits, estimate: Estimate) -> Array:
     """Whether an estimate with its residual bound is worth the sharp one."""
     tight = plan.TIGHT_BOUND * roundoff(problem.dtype) * largest(problem.answer(estimate.values, estimate.gain))
     loose = estimate.bound > (tight if limits.tol is None else plan.TOL_SHARE * limits.tol)
-    # Unless the backup is risk-neutral, the error problem would need other transitions.
-    return loose & ~estimate.unbounded & (problem.episodic | ~estimate.cut_short) & problem.backup.risk_neutral
+    return loose & ~estimate.unbounded & (problem.episodic | ~estimate.cut_short)
 
 
 def pose(problem: Problem, limits: Limits, turn: Turn, solved: Round) -> Turn:
@@ -62,7 +61,7 @@ def pose(problem: Problem, limits: Limits, turn: Turn, solved: Round) -> Turn:
     own = bounds.own_margin(backup, R, solved.policy)
     scale, earns = maxima(
         jnp.where(problem.ended, 0, backup.earned(R, solved.policy)),
-        backup.earned(turn.task.R, solved.policy) != 0,
+        problem.earns(turn.task.R, solved.policy),
     )
     # With no discount, the error problem's inequalities must hold outright, so it is solved with a margin. That also
     # draws it to the longest episodes, over which gains too small to see could add up.

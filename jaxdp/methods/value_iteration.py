@@ -25,10 +25,9 @@ def start(problem: Problem, values: Array | None) -> Array:
 
 def init(problem: Problem, setting: Setting) -> Iterate:
     v = start(problem, setting.init)
-    # The action values of zero are the rewards, which saves reading the model.
-    return back_up(
-        problem, v, problem.prepared.R if setting.init is None else problem.action_values(v), setting.progress
-    )
+    # The mean action values of zero are the rewards, which saves reading the model.
+    known = setting.init is None and problem.backup.risk_neutral
+    return back_up(problem, v, problem.prepared.R if known else problem.action_values(v), setting.progress)
 
 
 def step(problem: Problem, last: Iterate) -> Iterate:

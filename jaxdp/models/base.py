@@ -10,7 +10,9 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jaxdp.models.band import Band
+from jaxdp.models.discount import Survival
 from jaxdp.models.pytree import Immutable
+from jaxdp.models.rows import RowFunction, map_rows
 from jaxdp.numerics.arrays import is_nonzero, is_traced
 from jaxdp.numerics.autodiff import guarded, transpose
 from jaxdp.numerics.exporting import exportable
@@ -89,7 +91,9 @@ class Model(Immutable, ABC):
     _band: Band | None = None
     _payoff: Float[Array, " S"] | None = None
     """What arriving in each state adds to the step's reward. Only a call with a `terminal_value` sets it."""
-    _common = ("_reward", "_band", "_payoff", "mask", "terminal", "start")
+    _survival: Survival | None = None
+    """Only a call with a discount that varies sets it."""
+    _common = ("_reward", "_band", "_payoff", "_survival", "mask", "terminal", "start")
 
     def __repr__(self) -> str:
         try:
@@ -178,9 +182,21 @@ class Model(Immutable, ABC):
     def _moves_far(self, place: Array) -> Bool[Array, "S A"]:
         """The pairs that can move by more than one place, however rarely. A negative place is exempt."""
 
-    def _outcomes(self, state: Array, action: Array) -> Outcomes | None:
-        """The outcomes of one pair, if they can be listed."""
-        return None
+    def _outcomes(self, state: Int[Array, " n"], action: Int[Array, " n"]) -> Outcomes:
+        """The outcomes `[n, K]` of some pairs, unless the `Structure` is `matrix_free`."""
+        raise NotImplementedError
+
+    def _row(self, state: Array, action: Array) -> Outcomes:
+        """Those of one pair."""
+        return jax.tree.map(lambda x: x[0], self._outcomes(state[None], action[None]))
+
+    def _map_rows(self, fn: RowFunction, shared: bool) -> Any:
+        """`fn` of each row, as tables. If `shared`, one state's rows may stand for others with the same outcomes."""
+        return map_rows(self, fn)
+
+    def _reweighted(self, fn: RowFunction, actions: Int[Array, " S"] | None, weights: Array) -> "Model":
+        """`_restricted`, with the probabilities that `fn` gives for each row."""
+        raise NotImplementedError
 
     def _entries(self) -> Entries:
         """Every outcome, if the `Structure` gives their number."""
@@ -224,6 +240,10 @@ class Model(Immutable, ABC):
     def _approximate(self) -> "Model":
         """The transitions in their fastest form, such as float32, for sweeps whose result is checked."""
         return self
+
+    def _expect_with_mass(self, v: Float[Array, " S"]) -> tuple[Array, Array] | None:
+        """`_expect` and `RowSums.mass`, if one pass gives both sooner. It is for a model that is read only once."""
+        return None
 
     def _magnitudes(self) -> "Model | None":
         """If terms of `_expect` can cancel, the model whose `_expect` adds up their sizes."""

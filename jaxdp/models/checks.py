@@ -84,11 +84,12 @@ def check(model: Model) -> RowSums | None:
 
 def _explain_row(model: Model, mass: float, s: int, a: int) -> str:
     where = f"P[{s}, {a}] ({model._name(s, a)})"
-    row = jax.device_get(model._outcomes(jnp.int32(s), jnp.int32(a)))
-    if row is None:
+    if model._structure.matrix_free:
         if reason := probing.explain(model, s, a):
             return reason
-        return f"{where} sums to {mass:.6g}, not 1: `expect` must map a vector of ones to ones."
+        hint = inputs.survival_hint(mass)
+        return f"{where} sums to {mass:.6g}, not 1: `expect` must map a vector of ones to ones.{hint}"
+    row = jax.device_get(model._row(jnp.int32(s), jnp.int32(a)))
     next_state, prob = np.broadcast_arrays(row.next_state, row.prob)
     if (bad := ~(np.isfinite(prob) & (prob >= 0))).any():
         k = bad.argmax()
@@ -108,4 +109,4 @@ def _explain_row(model: Model, mass: float, s: int, a: int) -> str:
         remedy = "If it is a truncated distribution, add the tail to its last outcome."
     else:
         remedy = "The last axis must be the distribution of the next state. Divide counts by their sum."
-    return f"{where} sums to {total:.6g}, not 1. {remedy}"
+    return f"{where} sums to {total:.6g}, not 1. {remedy}{inputs.survival_hint(total)}"

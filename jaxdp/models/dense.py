@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from jaxdp.models import checks, inputs
 from jaxdp.models.base import Map, Outcomes
+from jaxdp.models.rows import RowFunction, map_rows
 from jaxdp.models.tabular import Tabular, Term, sum_outcomes
 from jaxdp.numerics.arrays import eagerly_if_concrete, is_nonzero, matmul, pick
 from jaxdp.numerics.autodiff import finite
@@ -109,7 +110,11 @@ class MDP(Tabular):
 
     def _outcomes(self, state: Array, action: Array) -> Outcomes:
         reward = self._reward[state, action] if self._reward_by_outcome else None
-        return Outcomes(state, jnp.arange(self.n_states), self.P[state, action], reward)
+        return Outcomes(state[:, None], jnp.arange(self.n_states)[None], self.P[state, action], reward)
+
+    def _reweighted(self, fn: RowFunction, actions: Array | None, weights: Array) -> "MDP":
+        rows = weights.reshape(self.n_states, -1, 1) * map_rows(self, fn, actions=actions)
+        return MDP._unchecked(P=rows.sum(1, keepdims=True))
 
     def _restricted(self, actions: Array | None, weights: Array) -> "MDP":
         if actions is not None:
@@ -126,6 +131,11 @@ class MDP(Tabular):
 
     def _matrix(self) -> Array:
         return self.P
+
+    def _expect_with_mass(self, v: Array) -> tuple[Array, Array]:
+        # A model is copied out of its stack anyway. The penalty is then free, and the second product reads the cache.
+        P = _penalised(self.P)
+        return matmul(P, v), matmul(P, lax.optimization_barrier(jnp.ones_like(v)))
 
 
 @jax.custom_jvp

@@ -1,12 +1,16 @@
-"""The discount, kept together with its distance from 1."""
+"""The discount, kept together with its distance from 1, and the part of it that varies."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Float, Int
 
 from jaxdp.models import inputs
-from jaxdp.numerics.arrays import is_traced
+from jaxdp.numerics.arrays import is_traced, take, take_along
 from jaxdp.numerics.autodiff import overwrite
 
 
@@ -38,3 +42,24 @@ class Discount(NamedTuple):
     def at_most(self, complement: Array | float) -> "Discount":
         """This discount, or 1 - `complement` if that is smaller."""
         return Discount(jnp.minimum(self.gamma, 1 - complement), jnp.maximum(self.complement, complement))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Survival:
+    """What each pair's discount is of the one that all share. `survival.py` splits them."""
+
+    factor: Float[Array, "#S #A"]
+    """NaN where the user's entry is bad."""
+    loss: Float[Array, "#S #A"]
+    """1 - factor, with its own digits."""
+    may_grow: bool = dataclasses.field(metadata={"static": True})
+    """Whether a factor that counts may exceed 1."""
+
+    def map(self, fn: Callable[[Array], Array]) -> "Survival":
+        return jax.tree.map(fn, self)
+
+    def of(self, actions: Int[Array, "#S K"]) -> "Survival":
+        """For a model that is narrowed to these actions."""
+        S, A = self.factor.shape
+        return self if A == 1 else self.map(lambda x: take(x[0], actions) if S == 1 else take_along(x, actions))

@@ -13,7 +13,8 @@ from jaxdp import plan
 from jaxdp.models import checks, inputs
 from jaxdp.models.base import Entries, Model, Outcomes
 from jaxdp.models.functions import Builtin, Function, Lifted, as_given, as_params, lift, without_nan
-from jaxdp.models.sparse import SparseMDP, set_band
+from jaxdp.models.rows import RowFunction
+from jaxdp.models.sparse import SparseMDP, reweighted, set_band
 from jaxdp.models.tabular import Tabular, Term, block_width, expect_one_by_one, suits_one_by_one, sum_outcomes
 from jaxdp.numerics.arrays import eagerly_if_concrete, first_largest, is_traced, select
 from jaxdp.numerics.autodiff import finite
@@ -225,8 +226,11 @@ class EventMDP(Tabular):
         return expect_one_by_one(lambda event: columns(event, 1)[1:3], self.n_events, v)[..., 0]
 
     def _outcomes(self, state: Array, action: Array) -> Outcomes:
-        state, action = self._available(state, action)
-        return self._call_step(state[None], action[None], jnp.arange(self.n_events))
+        pairs = self._available(state[:, None], action[:, None])
+        return self._call_step(*pairs, jnp.arange(self.n_events)[None])._replace(state=state[:, None])
+
+    def _reweighted(self, fn: RowFunction, actions: Array | None, weights: Array) -> Model:
+        return reweighted(self, fn, actions, weights)
 
     def _table(self) -> SparseMDP:
         """All transitions, stored."""

@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 from jaxdp.models import checks, inputs
 from jaxdp.models.base import Differences, Entries, Map, Model, Outcomes, RowSums
 from jaxdp.models.exogenous import Exogenous
-from jaxdp.models.sparse import SparseMDP
+from jaxdp.models.rows import RowFunction
+from jaxdp.models.sparse import SparseMDP, reweighted
 from jaxdp.models.tabular import Tabular
 from jaxdp.numerics.arrays import eagerly_if_concrete, is_nonzero, roundoff, take
 from jaxdp.numerics.autodiff import overwrite
@@ -115,7 +116,8 @@ class Factored(Model):
 
     def _net_inflow(self, y: Array) -> Array:
         first = self._moves._net_inflow(y)
-        return first + self._exogenous.net_inflow(y + first)
+        # What a row lacks of 1 has left the chain, and the Markov axes must not move it.
+        return first + self._exogenous.net_inflow(y * self._moves._mass()[:, 0] + first)
 
     def _followed_by_exogenous(self, first: Outcomes) -> Outcomes:
         """Whole steps, from outcomes of the moves."""
@@ -127,6 +129,9 @@ class Factored(Model):
 
     def _outcomes(self, state: Array, action: Array) -> Outcomes:
         return self._followed_by_exogenous(self._moves._outcomes(state, action))
+
+    def _reweighted(self, fn: RowFunction, actions: Array | None, weights: Array) -> Model:
+        return reweighted(self, fn, actions, weights)
 
     def _table(self) -> SparseMDP:
         """All transitions, stored. Ignored rows are empty, unless their outcomes must say that they pay -inf."""

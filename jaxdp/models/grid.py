@@ -15,10 +15,11 @@ from jaxdp.models.exogenous import Exogenous
 from jaxdp.models.factored import Factored, table
 from jaxdp.models.functions import Lifted, as_given, as_params
 from jaxdp.models.moves import Moves
+from jaxdp.models.rows import RowFunction, map_rows
 from jaxdp.models.shortlist import shortlists
 from jaxdp.models.space import Markov, Space
 from jaxdp.models.sparse import set_band
-from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, take_along
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, take, take_along
 from jaxdp.numerics.memory import require_indexable, require_memory
 from jaxdp.plan import Structure
 
@@ -150,12 +151,19 @@ class GridMDP(Factored):
             require_memory(_TABLES * S * A * self.dtype.itemsize / jax.device_count(), what, remedy, self)
         return super()._row_sums()
 
+    def _map_rows(self, fn: RowFunction, shared: bool) -> Any:
+        if not (shared and self._moves._shared):
+            return super()._map_rows(fn, shared)
+        states, which = self._moves._representatives()
+        return jax.tree.map(lambda table: take(table, which), map_rows(self, fn, states))
+
     def _narrowed(self, actions: Array) -> Self:
         known = (actions >= 0) & (actions < self.n_actions)
         actions = actions.clip(0, self.n_actions - 1)
         mask, reward = (None if x is None else take_along(x, actions) for x in (self.mask, self._reward))
         mask = jnp.broadcast_to(known if mask is None else known & mask, (self.n_states, actions.shape[1]))
-        return self._with(_moves=self._moves._narrowed(actions), _reward=reward, mask=mask)
+        survival = self._survival and self._survival.of(actions)
+        return self._with(_moves=self._moves._narrowed(actions), _reward=reward, mask=mask, _survival=survival)
 
     def _averaging(self, v: Array, bad_mass: float) -> Callable[[Self], Array]:
         """The mean of v, for this model or one with some of its actions. What they share is done now.

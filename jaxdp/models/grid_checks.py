@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxdp.models import axes
 from jaxdp.models.functions import Lifted, lift
-from jaxdp.models.inputs import SUM_TOLERANCE
+from jaxdp.models.inputs import SUM_TOLERANCE, survival_hint
 from jaxdp.models.moves import Moves, arguments_of
 from jaxdp.models.space import Markov, Space, shown
 from jaxdp.numerics.sharding import compiled
@@ -86,7 +86,7 @@ def fault(moves: Moves, state: int, action: int, where: str, pays: bool) -> str 
     if abs(prob.sum(dtype=float) - 1) > SUM_TOLERANCE:
         return (
             f"In {where}, the probabilities of the events sum to {prob.sum(dtype=float):.6g}, not 1. If they are a "
-            "truncated distribution, add the tail to the last event."
+            f"truncated distribution, add the tail to the last event.{survival_hint(prob.sum(dtype=float))}"
         )
     return None
 

@@ -150,6 +150,15 @@ def is_distribution(x: Any) -> Array:
     return (x >= 0).all(-1) & (abs(x.sum(-1) - 1) <= SUM_TOLERANCE)
 
 
+def survival_hint(mass: float) -> str:
+    """What to add to the message for a row with this sum."""
+    hint = (
+        " If the rest is the chance of ending, as by death, divide the row by its sum and give the solver a discount "
+        "by state, such as beta * survival[:, None]."
+    )
+    return hint if 0 < mass < 1 else ""
+
+
 def scalar(name: str, value: Any, low: float, high: float, *, open_below: bool = False) -> Any:
     """A number, checked against its range if it is concrete. A Python float keeps all its digits."""
     if type(value) is not float:

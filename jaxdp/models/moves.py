@@ -20,8 +20,9 @@ from jaxdp.models import axes, checks, inputs
 from jaxdp.models.base import Entries, Model, Outcomes, RowSums
 from jaxdp.models.functions import Function, without_nan
 from jaxdp.models.pointwise import pointwise, reads
+from jaxdp.models.rows import RowFunction
 from jaxdp.models.space import Markov, Space
-from jaxdp.models.sparse import SparseMDP
+from jaxdp.models.sparse import SparseMDP, reweighted
 from jaxdp.models.tabular import WRITTEN_OUT, Tabular, Term, at_successors, block_width, sum_outcomes
 from jaxdp.numerics.arrays import eagerly_if_concrete, pick, take
 from jaxdp.numerics.autodiff import finite, overwrite
@@ -274,14 +275,24 @@ class Moves(Tabular):
         return found._replace(reward=overwrite(found.reward, offers == 0, -jnp.inf))
 
     def _outcomes(self, state: Array, action: Array) -> Outcomes:
-        slots = action[None, None] if self.weights is None else jnp.arange(self._n_listed)[:, None]
-        taken = slots if self.listed is None else self.listed[state % len(self.listed), slots]
-        landings = self._landings(self.states._digits(state[None, None]), taken, jnp.arange(self._n_events)[None])
+        origin, events = state[:, None, None], jnp.arange(self._n_events)[None, None]
+        slots = action[:, None, None] if self.weights is None else jnp.arange(self._n_listed)[None, :, None]
+        taken = slots if self.listed is None else self.listed[origin % len(self.listed), slots]
+        landings = self._landings(self.states._digits(origin), taken, events)
         if self.weights is not None:
-            landings = landings._replace(prob=self.weights[state, slots] * landings.prob)
-        whole = self._stacked(landings, lambda x: jnp.broadcast_to(x, (len(slots), self._n_events)))
-        next_state, prob, reward = (x.ravel() for x in whole)
-        return Outcomes(state, next_state, prob, reward if self._reward is None else None)
+            landings = landings._replace(prob=self.weights[origin, slots] * landings.prob)
+        whole = self._stacked(landings, lambda x: jnp.broadcast_to(x, (len(state), slots.shape[1], self._n_events)))
+        next_state, prob, reward = (x.reshape(len(state), -1) for x in whole)
+        return Outcomes(state[:, None], next_state, prob, reward if self._reward_by_outcome else None)
+
+    def _reweighted(self, fn: RowFunction, actions: Array | None, weights: Array) -> Model:
+        return reweighted(self, fn, actions, weights)
+
+    def _representatives(self) -> tuple[Array, Array]:
+        """The states with 0 on every axis that `step` moves, and for each state which of them has its Markov levels."""
+        shape = [1 if k in self._moved() else n for k, n in enumerate(self.states.shape)]
+        states = jnp.arange(self.n_states, dtype=jnp.int32).reshape(self.states.shape)[tuple(map(slice, shape))]
+        return states.ravel(), jnp.broadcast_to(jnp.arange(states.size).reshape(shape), self.states.shape).ravel()
 
     def _stacked(self, landings: Outcomes, whole: Any) -> list[Array]:
         """The next states, probabilities and rewards, with the corners one after another along the last axis."""

@@ -87,7 +87,10 @@ def restricted(prepared: Prepared, policy: Policy, ended: Array) -> Model:
         return prepared.model._restricted(None, prepared.normalise(jnp.where(ended[:, None], 0, policy)))
     mass = pick(prepared.mass, policy)
     usable = ~ended & is_usable(mass)
-    return prepared.model._restricted(policy, usable / jnp.where(usable, mass, 1))
+    weights = usable / jnp.where(usable, mass, 1)
+    if prepared.survival is not None:
+        weights *= pick(prepared.by_pair(prepared.survival.factor), policy)
+    return prepared.model._restricted(policy, weights)
 
 
 def checked_policy(model: Model, policy: Any, horizon: int | None = None) -> Array:

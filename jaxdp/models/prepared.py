@@ -11,14 +11,17 @@ from jaxtyping import Bool, Float, Int
 
 from jaxdp import plan as plans
 from jaxdp.models.base import Differences, Map, Model, RowSums, row_sums
-from jaxdp.models.discount import Discount
+from jaxdp.models.discount import Discount, Survival
 from jaxdp.models.evaluation import without_noise
 from jaxdp.models.inputs import SUM_TOLERANCE
-from jaxdp.numerics.arrays import is_nonzero, is_spread, is_traced, least_payment, roundoff
+from jaxdp.numerics.arrays import is_nonzero, is_spread, is_traced, least_payment, roundoff, take
 from jaxdp.numerics.autodiff import finite, guarded, overwrite, transpose
 from jaxdp.numerics.host import has_host, inside_jit
 from jaxdp.numerics.loop import when
 from jaxdp.plan import Plan
+
+# What a survival factor adds to `Prepared.terms`, each of which counts 2 roundoffs: 5 are its own, and 1 the product's.
+_SURVIVAL_TERMS = 3
 
 
 class Shortlist(NamedTuple):
@@ -37,11 +40,14 @@ class Prepared(NamedTuple):
     reward_error: Float[Array, "S A"] | None
     terminal: Bool[Array, " S"]
     has_terminal: Array
+    """Whether anything ends an episode: a terminal state, or a survival."""
     terms: Array
     """How many roundings of the values' size can add up in one of the model's sums."""
     in_band: Array
     """Whether the plan is to use the model's band, and the model keeps to it."""
     shortlist: Shortlist | None = None
+    survival: Survival | None = None
+    """If given, each row counts as multiplied by its factor, in every product and in the graph."""
 
     @property
     def live(self) -> Bool[Array, "S A"]:
@@ -50,9 +56,40 @@ class Prepared(NamedTuple):
         return available if self.model.terminal is None else available & ~self.terminal[:, None]
 
     @property
-    def inputs(self) -> tuple[Array, Array]:
+    def whole(self) -> Model:
+        """The model with all its actions."""
+        return self.shortlist.whole if self.shortlist else self.model
+
+    @property
+    def inputs(self) -> tuple[Any, ...]:
         """Small arrays that depend on everything in the model that can be differentiated."""
-        return self.R, self.mass
+        return self.R, self.mass, self.survival
+
+    def surviving(self, survival: Survival | None) -> "Prepared":
+        """The same model with a discount that varies. A bad entry makes its row bad."""
+        if survival is None:
+            return self
+        return self._replace(
+            mass=overwrite(self.mass, jnp.isnan(survival.factor), jnp.nan),
+            has_terminal=jnp.array(True),
+            terms=self.terms + _SURVIVAL_TERMS,
+            survival=survival.map(finite),
+        )
+
+    def by_pair(self, table: Array) -> Float[Array, "S A"]:
+        return jnp.broadcast_to(table, self.R.shape)
+
+    def whole_rows(self, pairs: Bool[Array, "S A"]) -> Bool[Array, "S A"]:
+        """Those of the pairs whose row keeps just its mass. For the graph, the others are a way to end."""
+        return pairs if self.survival is None else pairs & (self.survival.loss == 0)
+
+    def ending(self, states: Bool[Array, " S"], pairs: Bool[Array, "S A"]) -> Bool[Array, " S"]:
+        """These states, and those in which one of the pairs is such a way to end."""
+        return states if self.survival is None else states | (pairs & ~self.whole_rows(pairs)).any(1)
+
+    def _moving(self, pairs: Bool[Array, "S A"]) -> Bool[Array, "S A"]:
+        """Those of the pairs that lead anywhere."""
+        return pairs if self.survival is None else pairs & (self.survival.factor > 0)
 
     def faults(self) -> tuple[Array, Array, Array]:
         """The pairs with a bad row, the pairs with a bad reward, and the states with no action."""
@@ -64,9 +101,10 @@ class Prepared(NamedTuple):
         return ~(bad_row | bad_reward | stuck[:, None]).any()
 
     def normalise(self, sums: Array) -> Array:
-        """Divides by the row sums. The result is 0 for rows that do not count, or are invalid."""
+        """Divides by the row sums, and applies the survival. It gives 0 for rows that do not count, or are invalid."""
         usable = self.live & is_usable(self.mass)
-        return jnp.where(usable, sums, 0) / jnp.where(usable, self.mass, 1)
+        means = jnp.where(usable, sums, 0) / jnp.where(usable, self.mass, 1)
+        return means if self.survival is None else self.survival.factor * means
 
     def mean(self, v: Float[Array, " S"]) -> Float[Array, "S A"]:
         """E[v(s') | s, a]."""
@@ -74,8 +112,17 @@ class Prepared(NamedTuple):
         return self.normalise(sums)
 
     def differences(self, high: Array, low: Array) -> Differences:
-        """E[v(s') - v(s) | s, a] for v = high + low, and 0 for rows that do not count."""
-        return Differences(*(jnp.where(self.live, x, 0) for x in self.model._differences(high, low)))
+        """E[v(s') | s, a] - v(s) for v = high + low, and 0 for rows that do not count."""
+        return self.counted(self.model._differences(high, low), high)
+
+    def counted(self, change: Differences, high: Array) -> Differences:
+        """`differences`, from the model's own."""
+        if self.survival is not None:
+            factor, lost = self.survival.factor, self.survival.loss * high[:, None]
+            size = factor * change.size + jnp.abs(lost)
+            error = factor * change.error + 10 * roundoff(high.dtype) * size  # `docs/theory.md` counts these.
+            change = Differences(factor * change.mean - lost, size, error)
+        return Differences(*(jnp.where(self.live, x, 0) for x in change))
 
     @partial(jax.jit, static_argnums=1)  # A solve searches in many places, and traces this once.
     def _edges(self, transposed: bool, x: Array) -> Array:
@@ -91,7 +138,19 @@ class Prepared(NamedTuple):
 
     def can_enter(self, states: Bool[Array, " S"]) -> Bool[Array, "S A"]:
         """The pairs that can lead to one of these states, however rarely. It is undefined if they are not live."""
-        return self._edges(False, states)
+        return self._moving(self._edges(False, states))
+
+    def can_end(self, states: Bool[Array, " S"]) -> Bool[Array, "S A"]:
+        """The same, with the pairs that can end by their survival."""
+        entering = self.can_enter(states)
+        return entering if self.survival is None else entering | (self.survival.loss != 0)
+
+    def moves(self) -> tuple[Array, Array]:
+        """`Entries.moves`, for the host."""
+        pair, next_state = self.model._entries().moves()
+        if self.survival is None:
+            return pair, next_state
+        return pair, jnp.where(take(self._moving(self.live).ravel(), pair), next_state, -1)
 
     def doomed(self, v: Float[Array, " S"], gamma: Array) -> Bool[Array, "S A"]:
         """The live pairs whose future is worth -inf, since they can lead to a state that is."""
@@ -100,12 +159,12 @@ class Prepared(NamedTuple):
 
     def entered_by(self, pairs: Bool[Array, "S A"]) -> Bool[Array, " S"]:
         """The states to which one of these live pairs can lead."""
-        return self._edges(True, pairs)
+        return self._edges(True, self._moving(pairs))
 
     def far_pairs(self, place: Array, pairs: Bool[Array, "S A"]) -> Bool[Array, "S A"]:
         """Those of the pairs that can move by more than one place, however rarely. A negative place is exempt."""
         model, place = lax.stop_gradient((self.model, place))
-        pairs &= self.live
+        pairs = self._moving(pairs & self.live)
         return when(pairs.any(), lambda pairs: pairs & model._moves_far(place), pairs)
 
     def may_leave(self, region: Array, pairs: Bool[Array, "S A"]) -> Bool[Array, " S"]:
@@ -153,7 +212,7 @@ def prepare(model: Model, checked: RowSums | None = None, plan: Plan = plans.ONE
     if model.terminal is not None:
         terminal, has_terminal = model.terminal, model.terminal.any()
         R = jnp.where(terminal[:, None], 0, R)
-    payoff = model._payoff
+    payoff, survival = model._payoff, model._survival
     if plan.host and not plans.suits_host(model.n_states, model._structure):
         plan = dataclasses.replace(plan, host=False)
     if plan.tabulate:
@@ -161,6 +220,7 @@ def prepare(model: Model, checked: RowSums | None = None, plan: Plan = plans.ONE
     least = model._structure.terms
     terms = jnp.asarray(least if terms is None else jnp.maximum(terms, least), R.dtype)
     prepared = Prepared(model, plan, R, mass, None, terminal, has_terminal, terms, jnp.array(False))
+    prepared = prepared.surviving(survival)
     if plan.linear == "banded":
         assert model._band
         prepared = prepared._replace(

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxdp.models import band, checks, inputs
 from jaxdp.models.base import Entries, Model, Outcomes
 from jaxdp.models.matrix_free import restricted_lazily
+from jaxdp.models.rows import RowFunction
 from jaxdp.models.sparse import SparseMDP, sum_stored
 from jaxdp.models.tabular import Tabular, Term
 from jaxdp.numerics.arrays import eagerly_if_concrete, take
@@ -93,11 +94,26 @@ class RaggedMDP(Tabular):
     def _structure(self) -> Structure:
         return Structure(self._terms, entries=sum(table.prob.size for table in self._tables))
 
-    def _entries(self) -> Entries:
+    def _pairs(self) -> list[Array]:
+        """For each table, s * A + a of its rows."""
         position = self._position.ravel()
         pairs = jnp.zeros_like(position).at[position].set(jnp.arange(len(position), dtype=position.dtype))
-        parts = jnp.split(pairs, np.cumsum([len(table.prob) for table in self._tables[:-1]]))
-        return jax.tree.map(lambda *lists: jnp.concatenate(lists), *map(Entries.of, self._tables, parts))
+        return jnp.split(pairs, np.cumsum([len(table.prob) for table in self._tables[:-1]]))
+
+    def _entries(self) -> Entries:
+        return jax.tree.map(lambda *lists: jnp.concatenate(lists), *map(Entries.of, self._tables, self._pairs()))
+
+    def _by_table(self, fn: RowFunction) -> list[Any]:
+        return [
+            fn(table, pairs[:, None] % self.n_actions) for table, pairs in zip(self._tables, self._pairs(), strict=True)
+        ]
+
+    def _map_rows(self, fn: RowFunction, shared: bool) -> Any:
+        return jax.tree.map(lambda *parts: take(jnp.concatenate(parts), self._position), *self._by_table(fn))
+
+    def _reweighted(self, fn: RowFunction, actions: Array | None, weights: Array) -> Model:
+        tables = (table._replace(prob=prob) for table, prob in zip(self._tables, self._by_table(fn), strict=True))
+        return self._with(_tables=tuple(tables))._restricted(actions, weights)
 
     def _sum(self, term: Term) -> Any:
         sums = [sum_stored(term, table) for table in self._tables]
@@ -110,9 +126,10 @@ class RaggedMDP(Tabular):
         position, rows = self._position[state, action], []
         for table in self._tables:
             row = jax.tree.map(lambda x, at=position: take(x, at), table)
-            rows.append(row._replace(prob=jnp.where((position >= 0) & (position < len(table.prob)), row.prob, 0)))
+            inside = (position >= 0) & (position < len(table.prob))
+            rows.append(row._replace(prob=jnp.where(inside[:, None], row.prob, 0)))
             position -= len(table.prob)
-        return jax.tree.map(lambda *parts: jnp.concatenate(parts), *rows)._replace(state=state)
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), *rows)._replace(state=state[:, None])
 
     def _restricted(self, actions: Array | None, weights: Array) -> Model:
         return restricted_lazily(self, actions, weights)

@@ -17,6 +17,7 @@ from jaxtyping import Float, Int
 
 from jaxdp import plan as plans
 from jaxdp.models.base import Model, RowSums
+from jaxdp.models.discount import Survival
 from jaxdp.models.prepared import Prepared, Shortlist, prepare
 from jaxdp.numerics.arrays import is_float, pick, row_maxima
 from jaxdp.numerics.autodiff import finite
@@ -109,10 +110,14 @@ def _action_values(whole: Any, v: Array, gamma: Array) -> Callable[[Prepared], A
     future = whole._averaging(gamma * v, bad_mass=jnp.nan)
 
     def of_block(block: Prepared) -> Array:
-        q = block.R + future(block.model)
+        q = block.R + _surviving(block.model._survival, future(block.model))
         return jnp.where(block.live, jnp.where(jnp.isnan(q), jnp.inf, q), block.R)
 
     return of_block
+
+
+def _surviving(survival: Survival | None, future: Array) -> Array:
+    return future if survival is None else survival.factor * future
 
 
 def searchable(v: Array) -> Array:
@@ -146,7 +151,8 @@ def every_advantage(chosen: Prepared, v: Array, gamma: Array) -> Float[Array, "S
     assert chosen.shortlist
     whole: Any = chosen.shortlist.whole
     every, future = prepare(whole), whole._averaging(gamma * v, bad_mass=1.0)
-    advantage = every.R + future(whole) - (chosen.R + future(chosen.model))
+    advantage = every.R + _surviving(every.survival, future(whole))
+    advantage -= chosen.R + _surviving(chosen.survival, future(chosen.model))
     others = chosen.shortlist.actions != jnp.arange(whole.n_actions)[None]
     return jnp.where(every.live & others, advantage, jnp.where(every.R == -jnp.inf, -jnp.inf, 0))
 

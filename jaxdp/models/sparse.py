@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 from jaxdp.models import band, checks, inputs
 from jaxdp.models.base import Entries, Map, Model, Outcomes
 from jaxdp.models.prepared import prepare
+from jaxdp.models.rows import RowFunction, map_rows
 from jaxdp.models.tabular import (
     BLOCK_ENTRIES,
     WRITTEN_OUT,
@@ -23,8 +24,9 @@ from jaxdp.models.tabular import (
     suits_one_by_one,
     sum_outcomes,
 )
-from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, pick
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, pick, row_totals
 from jaxdp.numerics.autodiff import finite, scattered
+from jaxdp.numerics.memory import require_memory
 from jaxdp.plan import SCATTERED_ENTRIES, Structure, widest_band
 
 
@@ -152,6 +154,12 @@ class SparseMDP(Tabular):
     def _expect(self, v: Array) -> Array:
         return (self.prob * at_successors(v, self.next_state)).sum(-1) if self._in_one_block else super()._expect(v)
 
+    def _expect_with_mass(self, v: Array) -> tuple[Array, Array] | None:
+        if self._n_outcomes > self._structure.terms:  # Longer rows are added in blocks.
+            return None
+        sums, mass = row_totals(self.prob * at_successors(v, self.next_state), self._checked_prob(self._listed()))
+        return sums, mass
+
     def _transition(self, transposed: bool) -> Map:
         if transposed and self.prob.size <= SCATTERED_ENTRIES:
             next_state, prob = self.next_state[:, 0], self.prob[:, 0]
@@ -165,7 +173,10 @@ class SparseMDP(Tabular):
         return self._reward if self._reward_by_outcome else None
 
     def _outcomes(self, state: Array, action: Array) -> Outcomes:
-        return Outcomes(state, *jax.tree.map(lambda x: x[state, action], (self.next_state, self.prob, self._paid())))
+        return Outcomes(state[:, None], *jax.tree.map(lambda x: x[state, action], self._listed()[1:]))
+
+    def _reweighted(self, fn: RowFunction, actions: Array | None, weights: Array) -> Model:
+        return reweighted(self, fn, actions, weights)
 
     def _restricted(self, actions: Array | None, weights: Array) -> "SparseMDP":
         next_state, prob = self.next_state, self.prob
@@ -192,6 +203,24 @@ def sum_stored(term: Term, table: Outcomes) -> Any:
         return Outcomes(table.state, *jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, width, -1), table[1:]))
 
     return sum_outcomes(term, columns, table.prob.size // n_outcomes, n_outcomes, written_out=True)
+
+
+def reweighted(model: Any, fn: RowFunction, actions: Array | None, weights: Array) -> SparseMDP:
+    """`Model._reweighted` for any model that can list its outcomes."""
+    S, entries = model.n_states, weights.size * model._n_outcomes
+    require_memory(
+        entries * (4 + weights.dtype.itemsize) / jax.device_count(),
+        f"Reweighting the {entries:,} outcomes of a policy for a risk measure",
+        "A policy of integer actions has the fewest.",
+        model,
+    )
+
+    def with_successors(rows: Outcomes, action: Array) -> Any:
+        return jnp.broadcast_arrays(rows.next_state.astype(jnp.int32), fn(rows, action))
+
+    next_state, prob = map_rows(model, with_successors, actions=actions)
+    prob *= weights.reshape(S, -1, 1)
+    return SparseMDP._unchecked(next_state=next_state.reshape(S, 1, -1), prob=prob.reshape(S, 1, -1))
 
 
 def set_band(model: Model, bandwidth: int | None, table: SparseMDP | None) -> None:

@@ -19,7 +19,9 @@ def checked(model: Model, terminal_value: Any) -> Array | None:
     values = inputs.values("terminal_value", terminal_value, model.n_states)
     if model.terminal is None:
         raise ValueError("terminal_value is what terminal states are worth, but the model marks none in `terminal`.")
-    if not is_traced(values, model.terminal) and (bad := np.asarray(model.terminal) & ~np.isfinite(values)).any():
+    if is_traced(values, model.terminal):
+        return values
+    if (bad := np.reshape(model.terminal, (-1, model.n_states)).any(0) & ~np.isfinite(values)).any():
         raise ValueError(
             f"terminal_value[{bad.argmax()}] is {np.asarray(values)[bad.argmax()]}, but must be finite. To rule a "
             "terminal state out, use solve_shortest_path with the others as the goal."
@@ -34,8 +36,3 @@ def own(model: Model, terminal_value: Array) -> Array:
 
 def valid(model: Model, terminal_value: Array | None) -> Array | bool:
     return terminal_value is None or (jnp.isfinite(terminal_value.astype(model.dtype)) | ~model.terminal).all()  # type: ignore[operator]
-
-
-def paying(model: Model, terminal_value: Array | None, gamma: Array) -> Model:
-    """The model whose rewards include the discounted values."""
-    return model if terminal_value is None else model._with(_payoff=gamma * own(model, terminal_value))

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
 from jaxdp.numerics.modes import plain_modes
@@ -67,6 +68,11 @@ def is_nonzero(x: Array) -> Array:
 def is_subnormal(x: Array) -> Array:
     """Whether each entry lies between 0 and the least normal number."""
     return is_nonzero(x) & (jnp.abs(x) < jnp.finfo(x.dtype).tiny)
+
+
+def subnormal_units(x: Array) -> Array:
+    """How many times the least subnormal number goes into each positive subnormal x."""
+    return lax.bitcast_convert_type(lax.stop_gradient(x), f"int{8 * x.dtype.itemsize}").astype(x.dtype)
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -165,7 +171,11 @@ def row_totals(*tables: Array) -> tuple[Array, ...]:
     return lax.reduce(tables, tuple(np.zeros((), x.dtype) for x in tables), _added, (tables[0].ndim - 1,))
 
 
-row_totals.defjvp(lambda tables, tangents: (row_totals(*tables), tuple(t.sum(-1) for t in tangents)))
+@functools.partial(row_totals.defjvp, symbolic_zeros=True)
+def _row_totals_jvp(tables: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    totals = row_totals(*tables)
+    still = SymbolicZero(jax.typeof(totals[0]).to_tangent_aval())
+    return totals, tuple(still if isinstance(t, SymbolicZero) else t.sum(-1) for t in tangents)
 
 
 def extremes(x: Array) -> tuple[Array, Array]:

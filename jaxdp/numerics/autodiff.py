@@ -118,6 +118,15 @@ def _overwrite_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return result, jnp.broadcast_to(tangents[0], result.shape)
 
 
+@jax.custom_jvp
+def standing_for(x: Array, known: Array) -> Array:
+    """`known`, which must equal x, with the derivative of x. So x itself need not be computed."""
+    return known
+
+
+standing_for.defjvp(lambda primals, tangents: (standing_for(*primals), tangents[0]))
+
+
 def finite(x: Array) -> Array:
     """`x` with 0 for its NaN and infinite entries."""
     return overwrite(x, ~jnp.isfinite(x), 0.0)

@@ -40,6 +40,7 @@ class Options(NamedTuple):
     progress: bool = False
     allow_unconverged: bool = False
     terminal_value: ArrayLike | None = None
+    risk: Any = None
     sweeps: ArrayLike | None = None
     init_policy: Array | None = None
 

@@ -35,6 +35,12 @@ def raise_if_failed(
         reason = _invalid(mdp)
     elif status is Status.UNBOUNDED:
         reason = _unbounded(Cause(int(blame.cause)), state, mdp, soft=solution.log_policy is not None)
+    elif status is Status.PRECISION and blame.cause == Cause.UNBRACKETED:
+        reason = (
+            f"under this risk measure, an episode from {state} may never end, or may last too long for {mdp.dtype}. "
+            "At a discount of 1 the measure's own weights must end it, and every other way to go on for ever must "
+            "lose. Mark where episodes end in `terminal`, fear risk less, or use a discount below 1."
+        )
     else:
         reason = _unconverged(status, state, solution, tol)
     raise SolveError(f"{status.name}: {reason}", solution)
@@ -55,6 +61,11 @@ def _unbounded(cause: Cause, state: str, mdp: Model, soft: bool) -> str:
         return (
             f"no value is finite: from {state}, as from the others, the episode may go on losing for ever. Use a "
             f"discount below 1, or {remedy}."
+        )
+    if cause is Cause.GROWS:
+        return (
+            f"the discount exceeds 1 in {state}, and a policy's discounted visits are infinite, or too many to count "
+            f"in {mdp.dtype}. Lower the discounts there or in the states that follow, or give a horizon."
         )
     if cause is Cause.CANCELS:
         return (

@@ -104,12 +104,15 @@ def _finish(needed: Array, estimate: Estimate, given: tuple[Problem, Limits]) ->
 def _problem(call: Call) -> tuple[Problem, Limits, Array]:
     """The problem and the limits in the model's dtype, and whether all input is valid."""
     discount, valid = call.discount.cast(call.model.dtype)
-    model = terminal_values.paying(call.model, call.terminal_value, discount.gamma)
-    prepared, backup = call.backup.prepare(model, call.checked, call.plan)
+    own = None if call.terminal_value is None else terminal_values.own(call.model, call.terminal_value)
+    model, backup = call.backup.paying(call.model, own, discount.gamma)
+    prepared, backup = backup.prepare(model, call.checked, call.plan)
     backup, allowed = backup.bind(prepared)
     valid &= terminal_values.valid(model, call.terminal_value)
     # A search checks the model as it makes its first backup.
-    valid &= allowed if call.checked or backup.searches(prepared) else allowed & prepared.valid()
+    valid &= (
+        allowed if (call.checked and not prepared.survival) or backup.searches(prepared) else allowed & prepared.valid()
+    )
     tol, *counts = lax.stop_gradient(call.limits)
     counts = jax.tree.map(lambda x: jnp.asarray(x, jnp.int32), counts)
     if tol is not None:  # Even an infinite tolerance asks for a finite bound.
@@ -170,7 +173,7 @@ def _following(problem: Problem, policy: Array) -> tuple[Problem, Array]:
     """The problem of evaluating a policy, and whether that is valid."""
     if problem.prepared.shortlist:
         problem, policy = problem.listing(policy[:, None]), jnp.zeros_like(policy)
-    backup, valid = Expectation(policy).bind(problem.prepared)
+    backup, valid = problem.backup.following(Expectation(policy)).bind(problem.prepared)
     return problem.changed(backup=backup), valid
 
 

@@ -1,0 +1,81 @@
+"""A model over a finite horizon, whose transitions and discount may change with each step."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+from jax import lax
+
+from jaxdp.models import checks, survival
+from jaxdp.models.base import Model, RowSums
+from jaxdp.models.discount import Discount, Survival
+from jaxdp.numerics.arrays import eagerly_if_concrete
+
+Carry = TypeVar("Carry")
+
+
+class Timeline(NamedTuple):
+    model: Model
+    """One for all the steps, or a stack of one for each."""
+    checked: RowSums | None
+    survival: Survival | None
+    """With a time axis, which may have length 1."""
+
+    @classmethod
+    def of(cls, mdp: Model, horizon: int, gamma: Any = 1.0) -> tuple["Timeline", Discount]:
+        """From a user's arguments."""
+        if not (isinstance(mdp, Model) and len(mdp._batch_shape) == 1):
+            checks.require_model(mdp)
+        elif mdp._batch_shape != (horizon,) or not horizon:
+            raise ValueError(
+                f"This is a stack of {mdp._batch_shape[0]} models, but the horizon is {horizon}. Stack one model for "
+                "each step, or for a batch of problems use jax.vmap."
+            )
+        surviving, discount = survival.split(mdp, gamma, horizon)
+        return cls(mdp, mdp._checked, surviving._survival), discount
+
+    @property
+    def stacked(self) -> bool:
+        return bool(self.model._batch_shape)
+
+    def at(self, t: int) -> Model:
+        """The model of one step, without its survival."""
+        if not self.stacked:
+            return self.model
+        with eagerly_if_concrete(self.model):
+            return jax.tree.map(lambda leaf: leaf[t], self.model)
+
+    def scan(
+        self,
+        prepare: Callable[[Model, RowSums | None], Any],
+        step: Callable[[Carry, Any, Survival | None, Any], tuple[Carry, Any]],
+        first: Carry,
+        given: Any,
+        horizon: int,
+        *,
+        reverse: bool = False,
+    ) -> tuple[Carry, Any]:
+        """`lax.scan` of `step(carry, prepare(model, checked), survival, given[t])`. One model is prepared only once."""
+        fixed = None if self.stacked else prepare(self.model, self.checked)
+        timed = self.survival is not None and len(self.survival.factor) != 1
+        constant = None if timed or self.survival is None else self.survival.map(lambda x: x[0])
+
+        @partial(jax.checkpoint, prevent_cse=False)
+        def one(carry: Carry, now: tuple[Model | None, Survival | None, Any]) -> tuple[Carry, Any]:
+            model, survival, own = now
+            return step(carry, fixed if model is None else prepare(model, None), survival or constant, own)
+
+        steps = self.model if self.stacked else None, self.survival if timed else None, given
+        return lax.scan(one, first, steps, horizon, reverse=reverse)
+
+    def check(self, also: Callable[[int, Model], Any] = lambda t, model: None) -> None:
+        """Raises ValueError if a concrete model is bad. A stack was not checked when it was made."""
+        if not self.stacked:
+            checks.check(self.model)
+        for t in range(sum(self.model._batch_shape)):
+            try:
+                checks.check(model := self.at(t))
+                also(t, model)
+            except ValueError as error:
+                raise ValueError(f"At step {t}: {error}") from None
