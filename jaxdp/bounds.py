@@ -180,11 +180,14 @@ def beyond_margins(padded: Advantages, margins: Array) -> Float[Array, "S A"]:
     return padded.advantage - (PADDING - 2) * padded.rounding - 3 / 4 * margins
 
 
-def bracket_margins(backup: Backup, found: Advantages, policy: Policy) -> Float[Array, "S A"]:
-    """What to move each reward by, so that the solution then passes `bracket_excess` in spite of rounding."""
+def bracket_margins(backup: Backup, found: Advantages, policy: Policy, strict: Array) -> Float[Array, "S A"]:
+    """What to move each reward by, so that the solution then passes `bracket_excess` in spite of rounding.
+
+    If `strict`, none is 0 unless the policy neither earns nor meets anything but 0.
+    """
     own = 4 * (found.rounding + found.noise + backup.rounding(found.advantage, backup.value(found.advantage))[:, None])
     scale = largest(mean_size(own, policy))
-    return own + jnp.where(scale > 0, plan.MARGIN * scale + underflow(scale.dtype), 0)
+    return own + jnp.where(strict & (scale > 0), plan.MARGIN * scale + underflow(scale.dtype), 0)
 
 
 def bracket_excess(backup: Backup, found: Advantages, policy: Policy, margins: Array, side: int) -> Float[Array, " S"]:

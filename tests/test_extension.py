@@ -1,18 +1,17 @@
-"""A kind of model and some backups that the package does not know, written as `docs/architecture.md` says."""
+"""A kind of model, a backup and a risk measure from outside the package, written as `docs/architecture.md` says."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.special import logsumexp
 
 import jaxdp
 from jaxdp.backups.base import Backup
 from jaxdp.backups.maximum import Maximum
+from jaxdp.backups.measure import Measure
 from jaxdp.criteria.discounted import Discounted, solve_with
 from jaxdp.criteria.total import Total
 from jaxdp.models import checks
-from jaxdp.models.base import Differences
 from jaxdp.models.matrix_free import MatrixFree
 from tests import reference
 from tests.models import build, padded
@@ -39,31 +38,18 @@ class Best(Backup):
         return jnp.argmax(q, axis=1).astype(jnp.int32)
 
 
-class Cautious(Best):
-    """For dense models, -log E[exp(-theta X)] / theta in place of the mean of X = gamma v(s')."""
+class Blend(Measure):
+    """So much of the way from the mean to the best outcome."""
 
-    theta: jax.Array
-    risk_neutral = False
+    _leaves, _range, _direction = ("hope",), "in [0, 1]", 1
 
-    def _weights(self, discount, v):
-        return jnp.exp(-self.theta * discount.gamma * v)
+    @staticmethod
+    def _allows(hope):
+        return (hope >= 0) & (hope <= 1)
 
-    def future(self, prepared, discount, v):
-        return -jnp.log(jnp.where(prepared.live, prepared.mean(self._weights(discount, v)), 1)) / self.theta
-
-    def linearised(self, prepared, discount, v):
-        tilted = prepared.model.P * self._weights(discount, v)[None, None]
-        model = prepared.model._with(P=tilted / tilted.sum(-1, keepdims=True))
-        return prepared._replace(model=model, mass=jnp.ones_like(prepared.mass))
-
-    def differences(self, prepared, discount, high, low):
-        change = self.future(prepared, discount, high + low) / discount.gamma - (high + low)[:, None]
-        size = jnp.full_like(change, jnp.abs(high).max())
-        return Differences(change, size, self.rounding(change, high)[:, None] + 8 * jnp.finfo(high.dtype).eps * size)
-
-    def rounding(self, q, value):
-        """The logarithm turns the relative rounding of the sum into an absolute one."""
-        return jnp.full_like(value, (len(q) + 8) * jnp.finfo(q.dtype).eps / self.theta)
+    def _weights(self, prob, x):
+        best = jax.nn.one_hot(jnp.where(prob > 0, x, -jnp.inf).argmax(1), x.shape[1], dtype=x.dtype)
+        return (1 - self.hope) * prob / prob.sum(1, keepdims=True) + self.hope * best
 
 
 def factors(n):
@@ -106,21 +92,21 @@ def test_a_copy_of_the_maximum_meets_every_trap(x64):
             np.testing.assert_allclose(solution.value[: len(values)], values, 1e-8, 1e-10, err_msg=name)
 
 
-def test_a_backup_that_is_not_linear_in_the_outcomes(x64):
+def test_a_new_risk_measure(x64):
     regime, landing, R = factors(6)
-    P, thetas = regime @ landing, np.array([0.1, 2.0])
+    P, hopes = regime @ landing, np.array([0.1, 0.7])
 
-    def exact(theta):
+    def exact(hope):
         v = np.zeros(6)
         for _ in range(400):
-            v = (R - logsumexp(-theta * 0.9 * v, b=P, axis=-1) / theta).max(1)
+            v = (R + 0.9 * ((1 - hope) * P @ v + hope * v.max())).max(1)
         return v
 
-    def first(theta):
-        solution = solve_with(jaxdp.MDP(P, R), Cautious(theta), 0.9)
+    def first(hope):
+        solution = jaxdp.solve(jaxdp.MDP(P, R), 0.9, risk=Blend(hope))
         return solution.value[0], solution
 
-    slopes, solutions = jax.jit(jax.vmap(jax.grad(first, has_aux=True)))(thetas)
-    for theta, slope, solution in zip(thetas, slopes, solutions, strict=True):
-        assert np.abs(solution.value - exact(theta)).max() <= solution.error_bound < 1e-11
-        assert slope == pytest.approx(reference.derivative(lambda x: exact(x[0])[0], theta[None]).item(), rel=1e-6)
+    slopes, solutions = jax.jit(jax.vmap(jax.grad(first, has_aux=True)))(hopes)
+    for hope, slope, solution in zip(hopes, slopes, solutions, strict=True):
+        assert np.abs(solution.value - exact(hope)).max() <= solution.error_bound < 1e-11
+        assert slope == pytest.approx(reference.derivative(lambda x: exact(x[0])[0], hope[None]).item(), rel=1e-6)

@@ -74,13 +74,13 @@ def roundoffs(n_outcomes: Any, dtype: Any) -> Any:
     return 12 * n_outcomes + 112 - math.log(float(jnp.finfo(dtype).smallest_subnormal)) / 2
 
 
-def enclosure(measure: Measure, prob: Rows, x: Rows, size: Rows) -> tuple[Array, Array]:
-    """The value, and a bound on its error if each x was computed from terms of this size. It needs 64-bit types."""
+def enclosure(measure: Measure, prob: Rows, x: Rows, size: Rows) -> tuple[Array, Array, Array]:
+    """The value, a bound on its error if each x is from terms of this size, and their mean size. It needs 64-bit types."""
     dtype, u = x.dtype, roundoff(x.dtype)
     largest = jnp.where(is_nonzero(prob), size, 0).max(-1).astype(jnp.float64)
     rounding = roundoffs(prob.shape[-1], jnp.float64) * roundoff(jnp.float64) * largest
     if dtype == jnp.float64:
-        return measure._value(prob, x), rounding
+        return measure._value(prob, x), rounding, (prob * size).sum(-1)
 
     # Float32 has no digits to spare for the largest outcome, which may be rare. But every input can be moved to either
     # end of its rounding, and the measure is monotone in them.
@@ -93,4 +93,5 @@ def enclosure(measure: Measure, prob: Rows, x: Rows, size: Rows) -> tuple[Array,
 
     low, high = lax.map(end, jnp.array([-u, u], jnp.float64))
     middle = low / 2 + high / 2
-    return middle.astype(dtype), ((1 + 2 * u) * (high / 2 - low / 2 + rounding + u * jnp.abs(middle))).astype(dtype)
+    error = ((1 + 2 * u) * (high / 2 - low / 2 + rounding + u * jnp.abs(middle))).astype(dtype)
+    return middle.astype(dtype), error, error / (_OUTCOME_ROUNDING * u)

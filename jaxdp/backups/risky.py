@@ -131,7 +131,7 @@ class Risky(Backup):
             prob, next_state, surprise, gamma = _lottery(prepared, discount.gamma, rows, action)
             (change, size), arrival = step(next_state, rows.state), take(paid, next_state)
             x, size = surprise + gamma * (change + arrival), jnp.abs(surprise) + gamma * (size + jnp.abs(arrival))
-            return *in_64_bits(enclosure, self.measure, prob, x, size), (prob * size).sum(-1), rows.state[:, 0]
+            return *in_64_bits(enclosure, self.measure, prob, x, size), rows.state[:, 0]
 
         value, error, size, origin = _each_row(prepared, of_rows)
         # A row may have been another state's, and may lose some of its discount.

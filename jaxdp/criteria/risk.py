@@ -65,7 +65,8 @@ class UnderRisk(Problem):
 
 def _pose(problem: UnderRisk, limits: Limits, turn: _Turn, solved: Round) -> _Turn:
     """Takes the solution's estimate, and sets the task with the greater rewards."""
-    estimate, margins = solved.estimate(problem), bounds.bracket_margins(problem.backup, solved.found, solved.policy)
+    estimate = solved.estimate(problem)
+    margins = bounds.bracket_margins(problem.backup, solved.found, solved.policy, strict=problem.episodic)
     margins = jnp.where(problem.ended[:, None], 0, margins)
     active = turn.task.active & sharpening.is_loose(problem, limits, estimate)
     task = turn.task.next(turn.task.R + margins, solved.policy, active)._replace(values=solved.values)

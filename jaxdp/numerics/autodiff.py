@@ -120,7 +120,10 @@ def _overwrite_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 @jax.custom_jvp
 def standing_for(x: Array, known: Array) -> Array:
-    """`known`, which must equal x, with the derivative of x. So x itself need not be computed."""
+    """`known`, which must equal x, with the derivative of x. So x itself need not be computed.
+
+    For second derivatives, `known` must have its own too: JAX drops this rule when it linearises a loop.
+    """
     return known
 
 

@@ -91,6 +91,8 @@ class _Step(NamedTuple):
     offset: Array
     advantage: Float[Array, "S A"] | None
     log_policy: Float[Array, "S A"] | None
+    mass: Float[Array, "S A"] | None
+    """The row sums, if they are dearer to compute again than to keep."""
 
 
 @compiled("horizon")
@@ -108,7 +110,7 @@ def run(
 
     end = _at_the_end(problem)
     first = end, jnp.zeros_like(end.offset)
-    steps, actions, dead, mass, table = problem.timeline.scan(
+    steps, actions, dead, table = problem.timeline.scan(
         problem.stage, partial(_step, problem), first, problem.given.rewards, horizon, reverse=True
     )[1]
     account = Account(*table.T)
@@ -126,7 +128,7 @@ def run(
     step = first_largest(bad_state >= 0)
     faults = jnp.where(bad_state[step] >= 0, jnp.stack([step, bad_state[step]]), -1)
 
-    centred, offset, advantage, log_policy = implicit(partial(_tangent, horizon), moving, steps, (actions, dead, mass))
+    centred, offset, advantage, log_policy, _ = implicit(partial(_tangent, horizon), moving, steps, (actions, dead))
     value = centred + offset[:, None]
     value = jnp.concatenate([value if dead is None else jnp.where(dead, -jnp.inf, value), final[None]])
     policy, bound = actions if log_policy is None else jnp.exp(log_policy), jnp.where(valid, bound, jnp.inf)
@@ -202,7 +204,7 @@ def _step(
     value = value if dead is None else jnp.where(dead, 0, value)
     advantage = None if shortlist.spares_tables(now.whole) else q - choice.value[:, None]
     actions = None if choice.policy is None else shortlist.taken(now, choice.policy)
-    found = _Step(value, offset, advantage, choice.log_policy), actions, dead, mass, jnp.stack(account)
+    found = _Step(value, offset, advantage, choice.log_policy, mass), actions, dead, jnp.stack(account)
     return (_Values(value, offset, dead), offset_low), found
 
 
@@ -219,7 +221,7 @@ def _dead_ends(now: Prepared, backup: Backup, R: Array, dead_later: Array) -> tu
 def _tangent(horizon: int, _: _Horizon, steps: _Step, aux: tuple, push: Pushforward) -> _Step:
     def again(problem: _Horizon) -> _Step:
         end = _at_the_end(problem)._replace(dead=None)
-        known = problem.given.rewards, lax.stop_gradient(steps), *aux
+        known = problem.given.rewards, steps, *aux
         return problem.timeline.scan(problem.stage, partial(_step_again, problem), end, known, horizon, reverse=True)[1]
 
     return push(again)
@@ -229,7 +231,7 @@ def _step_again(
     problem: _Horizon, later: _Values, stage: _Stage, survival: Survival | None, known: tuple
 ) -> tuple[_Values, _Step]:
     """The same results, which are looked up, so that only their derivatives are computed."""
-    (now, backup, _, own), (rewards, step, actions, dead, mass) = stage, known
+    (now, backup, _, own), (rewards, step, actions, dead) = stage, known
     (gamma, _), survival, _ = _own_discount(problem.discount, survival)
     if now.shortlist:
         now = shortlist.narrow(now.whole._with(_survival=survival), actions[:, None])
@@ -237,7 +239,7 @@ def _step_again(
     if step.log_policy is not None and backup.risk_neutral:
         # It shows which actions are available, so the rewards need not be computed for that.
         now = now._replace(R=standing_for(now.R, step.log_policy))
-    now, future, _ = _with_future(problem, now, backup, survival, gamma * later.centred, mass)
+    now, future, mass = _with_future(problem, now, backup, survival, gamma * later.centred, step.mass)
     q = _rewards(now, rewards) + future
     q = q if dead is None else jnp.where(dead[:, None], 0, q)
     value, log_policy = backup.choose_again(q, actions, step.log_policy)
@@ -246,7 +248,7 @@ def _step_again(
         advantage = standing_for(jnp.where(advantage == -jnp.inf, 0, q - value[:, None]), advantage)
     centred = standing_for(value if own is None else value + own, step.centred)
     offset = standing_for(gamma * later.offset, finite(step.offset))
-    return _Values(centred, offset, None), _Step(centred, offset, advantage, log_policy)
+    return _Values(centred, offset, None), _Step(centred, offset, advantage, log_policy, mass)
 
 
 def _may_overstate_growth(problem: _Horizon) -> bool:
