@@ -6,13 +6,16 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks import compare, extras, households, machine, tandem
+from benchmarks import compare, extras, households, life_cycle, machine, tandem
 from benchmarks.measure import isolated, row_or_failure
 from benchmarks.workloads import WORKLOADS
 
+ALONE = {"tandem": tandem, "life_cycle": life_cycle}
+"""The workloads with a table of their own."""
+
 
 def main() -> int:
-    workloads = [*WORKLOADS, *households.HOUSEHOLDS, "tandem"]
+    workloads = [*WORKLOADS, *households.HOUSEHOLDS, *ALONE]
     choices = f"Workloads: {', '.join(workloads)}. Extras: {', '.join(extras.EXTRAS)}."
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__, epilog=choices)
     parser.add_argument("names", nargs="*", help="the workloads, or the extras, to run (default: all)")
@@ -45,9 +48,9 @@ def main() -> int:
             name: row_or_failure(households.run, name, args.scale) for name in names if name in households.HOUSEHOLDS
         }
         reports = [compare.report(results, host) if results else "", households.report(by_hand) if by_hand else ""]
-        if "tandem" in names:
-            by_hand["tandem"] = row_or_failure(tandem.run, args.scale)
-            reports.append(tandem.report(by_hand["tandem"]))
+        for name in filter(names.__contains__, ALONE):
+            by_hand[name] = row_or_failure(ALONE[name].run, args.scale)
+            reports.append(ALONE[name].report(by_hand[name]))
         tables = "\n\n".join(filter(None, reports))
         failed = compare.failed(results) or any("failure" in row for row in by_hand.values())
         results |= by_hand

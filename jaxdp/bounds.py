@@ -48,8 +48,8 @@ class Span(NamedTuple):
 
 def span(prepared: Prepared, backup: Backup, v: Array, q: Array, backed_up: Array) -> Span:
     own = backup.rounding(q, backed_up)
-    if prepared.reward_error is not None:
-        own += backup.value(q + 2 * prepared.reward_error) - backed_up
+    if (error := backup.reward_error(prepared)) is not None:
+        own += backup.value(q + 2 * error) - backed_up
     found = Span(*maxima(v - backed_up, backed_up - v, jnp.abs(v), own))
     if prepared.survival is None:
         return found

@@ -67,3 +67,8 @@ def test_the_households_agree_with_their_loops() -> None:
 @pytest.mark.full
 def test_the_tandem_queue_agrees_with_its_rivals() -> None:
     assert "tandem, stationary distribution |" in run("benchmarks", "tandem", "--scale", "0.02")
+
+
+@pytest.mark.full
+def test_the_life_cycle_agrees_with_its_scan() -> None:
+    assert "life_cycle, value and gradient |" in run("benchmarks", "life_cycle", "--scale", "0.02")

@@ -109,7 +109,8 @@ def check_above_one(run, arrays, seed, optimises):
         assert solution.status == Status.UNBOUNDED, seed
         return False
     exact = Lotteries.of(*arrays).solve(gamma, policy=given)
-    assert solution.converged and error(solution.value, exact) <= solution.error_bound + 1e-17 * abs(exact).max()
+    assert error(solution.value, exact) <= solution.error_bound + 1e-17 * abs(exact).max() < np.inf, seed
+    assert solution.converged or (gamma.dtype == np.float32 and radius(arrays, gamma, given) > 0.99), seed  # A limit.
     return True
 
 
@@ -291,11 +292,12 @@ def test_a_float64_discount_keeps_its_digits_in_a_float32_model():
 
 
 @pytest.mark.full
-def test_visits_too_many_to_count_one_by_one():
-    """Forty discounts of 2, one after another."""
+def test_visits_too_many_to_count_one_by_one_are_still_finite(dtype):
+    """Forty discounts of 2, one after another. That is beyond the longest episodes that float32 can bound."""
     n = 41
     chain = jaxdp.SparseMDP(np.arange(1, n + 1).clip(0, n - 1)[:, None, None], np.ones((n, 1, 1)), np.ones((n, 1)))
-    solution = jaxdp.solve(chain, np.where(np.arange(n) < 40, 2, 0)[:, None])
+    solution = jaxdp.solve(chain, np.where(np.arange(n) < 40, 2, 0)[:, None], allow_unconverged=True)
+    assert solution.converged or dtype == np.float32
     assert abs(float(solution.value[0]) - (2**41 - 1)) <= solution.error_bound
 
 

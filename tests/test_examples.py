@@ -13,6 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import logsumexp, ndtr
 
 from jaxdp import problems
+from tests import reference
+from tests.lotteries import Lotteries, error
 
 ROOT = Path(__file__).parent.parent
 
@@ -258,3 +260,59 @@ def test_regret_is_what_the_agents_lose_in_the_environment(run):
         values, returns = map(np.asarray, results[name])
         assert abs((returns - values).mean()) <= 4 * (returns - values).std() / returns.size**0.5 + 1e-4
     assert_allclose(results["optimistic"][0][:, -1], 0.99, rtol=1e-5)
+
+
+def test_life_cycle_recovers_the_preferences(run):
+    results, _ = run("life_cycle")
+    module, experience = example("life_cycle"), np.arange(40)
+
+    def loss(theta):
+        v, total, wage = np.zeros((40, 2)), 0, 1 + 0.1 * experience - 0.0015 * experience**2
+        for age in range(39, -1, -1):
+            ill, recovers = 0.05 + 0.005 * age, 0.5 - 0.01 * age
+            later = theta[2] * module.SURVIVAL[age] * (v @ np.array([[1 - ill, ill], [recovers, 1 - recovers]]).T)
+            works = wage[:, None] - theta[0] - theta[1] * np.arange(2) + later[np.minimum(experience + 1, 39)]
+            v = np.logaddexp(later, works)
+            total -= results["counts"][age].ravel() @ (np.stack([later, works], -1) - v[..., None]).ravel()
+        return total
+
+    theta = results["theta"]
+    assert results["loss"] * results["counts"].sum() == pytest.approx(loss(theta), rel=1e-12)
+    covariance = np.linalg.inv(reference.derivative(lambda x: reference.derivative(loss, x), theta))
+    errors = np.sqrt(np.diag(covariance))
+    assert (np.abs(covariance @ reference.derivative(loss, theta)) < 0.01 * errors).all()
+    assert (np.abs(theta - list(module.TRUTH.values())) < 3 * errors).all() and (errors < 0.02 * theta).all()
+
+
+def test_interest_rates_agrees_with_value_iteration(run):
+    results, _ = run("interest_rates", plot=True)
+    beta, Q = (np.asarray(x, float) for x in jax.tree.leaves(results["states"]._axes["beta"]))
+    stock, order, demand = np.ogrid[:41, :41, :101]
+    prob, left = 0.6 * 0.4 ** demand.ravel(), np.maximum(stock - demand, 0)
+    R = np.where(stock + order <= 40, stock - left - 0.2 * order - 0.8 * (order > 0), -1e9) @ prob
+    P, v = np.eye(41)[np.minimum(left + order, 40)].mT @ prob, np.zeros((41, 20))
+    for _ in range(1200):
+        v = (R[..., None] + beta * (P @ (v @ (Q / Q.sum(1, keepdims=True)).T))).max(1)
+    assert beta.max() > 1 and np.abs(results["solution"].value - v.ravel()).max() <= results["solution"].error_bound
+
+
+def test_cliff_risk_moves_inland(run):
+    results, _ = run("cliff_risk", plot=True)
+    module = example("cliff_risk")
+    assert results["inland"] == [2, 3, 4, 5]
+    next_state, R = np.zeros((72, 4, 4), int), np.zeros((72, 4, 4))
+    for s, a, gust in np.ndindex(R.shape):
+        row, column = np.clip(np.add(divmod(s, 12), module.MOVES[a]), 0, [5, 11])
+        row += gust * (0 < column < 11)
+        next_state[s, a, gust], R[s, a, gust] = (60, -30) if row >= 5 and 0 < column < 11 else (12 * row + column, -1)
+    model = Lotteries.of(next_state, np.broadcast_to(np.float32(module.GUSTS), R.shape), R, True, np.arange(72) == 71)
+    for alpha, solution in zip(np.float32(module.ALPHAS), results["solutions"], strict=True):
+        assert error(solution.value, model.solve(0.98, ("CVaR", alpha))) <= solution.error_bound
+
+
+def test_budget_agrees_with_the_linear_program(run):
+    results, _ = run("budget")
+    program = results["program"]
+    assert_allclose(results["times"].ravel(), program.x, atol=1e-6)
+    assert results["price"] == pytest.approx(-program.ineqlin.marginals[0], rel=1e-6)
+    assert (results["policy"].max(1) < 1).sum() == 1

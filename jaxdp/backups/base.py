@@ -69,6 +69,10 @@ class Backup(Record, ABC):
         """What the next state is worth now: gamma E[v(s')], and 0 for rows that do not count."""
         return discount.gamma * prepared.mean(v)
 
+    def reward_error(self, prepared: Prepared) -> Float[Array, "S A"] | None:
+        """A bound on the rounding that rewards by outcome bring to `action_values`."""
+        return prepared.reward_error
+
     def action_values(self, prepared: Prepared, discount: Discount, v: Float[Array, " S"]) -> Float[Array, "S A"]:
         return prepared.R + self.future(prepared, discount, v)
 

@@ -64,6 +64,8 @@ class Risky(Backup):
     """How the actions combine."""
     measure: Measure
     terminal_value: Array | None = None
+    surprise_error: Array | None = None
+    """The measure's rounding, from the spread of the rewards and the terminal values. `prepare` finds it."""
     risk_neutral = False
 
     @property
@@ -82,7 +84,7 @@ class Risky(Backup):
         return self.changed(actions=policy)
 
     def prepare(self, model: Model, checked: RowSums | None, plan: Plan) -> tuple[Prepared, Self]:
-        """Its `terms` and `reward_error` are those of the measure. Stored transitions would lose their rewards."""
+        """Its `terms` are those of the measure. Nothing is tabulated, since that would drop the rewards by outcome."""
         prepared = prepare(model, checked, dataclasses.replace(plan, tabulate=False))
         constant, paid = lax.stop_gradient((prepared, self._arriving(jnp.zeros_like(prepared.R[:, 0]))))
 
@@ -93,7 +95,7 @@ class Risky(Backup):
 
         count, size = (jnp.where(constant.live, x, 0) for x in _each_row(constant, extent))
         error = roundoffs(count, size.dtype) * roundoff(size.dtype) * size
-        return prepared._replace(terms=roundoffs(count.max(), size.dtype) / 2, reward_error=error), self
+        return prepared._replace(terms=roundoffs(count.max(), size.dtype) / 2), self.changed(surprise_error=error)
 
     def bind(self, prepared: Prepared) -> tuple[Self, Array]:
         (actions, allowed), (measure, valid) = self.actions.bind(prepared), self.measure._cast(prepared.R.dtype)
@@ -109,6 +111,9 @@ class Risky(Backup):
     ) -> tuple[Rows, Rows]:
         prob, next_state, surprise, gamma = _lottery(prepared, gamma, rows, action)
         return prob, surprise + gamma * at_successors(self._arriving(v), next_state)
+
+    def reward_error(self, prepared: Prepared) -> Array | None:
+        return self.surprise_error
 
     def future(self, prepared: Prepared, discount: Discount, v: Array) -> Array:
         def of_rows(given: tuple[Prepared, Risky, Array, Array]) -> Array:

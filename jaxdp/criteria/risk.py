@@ -46,8 +46,8 @@ class UnderRisk(Problem):
 
     def earns(self, R: Array, policy: Policy) -> Array:
         """A fair bet has a mean of 0, but not a measure of 0."""
-        assert self.prepared.reward_error is not None
-        return super().earns(R, policy) | (policy_mean(self.prepared.reward_error, policy) > 0)
+        assert self.backup.surprise_error is not None
+        return super().earns(R, policy) | (policy_mean(self.backup.surprise_error, policy) > 0)
 
     def chain(self, policy: Policy, v: Array) -> Chain:
         rows = self.backup.linearised(self.prepared, self.discount, v, policy)

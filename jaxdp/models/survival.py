@@ -32,15 +32,15 @@ def split(mdp: Model, gamma: Any, horizon: int | None = None, *, no_growth: str 
     given = gamma if type(gamma) is float else inputs.as_array("The discount gamma", gamma)
     if not np.ndim(given):
         return mdp, Discount.of(given)
-    table = _shaped(given, mdp, horizon)
+    table = _shaped(given if is_traced(given) else np.asarray(given, float), mdp, horizon)
     most = 1.0 if no_growth else float(jnp.finfo(mdp.dtype).max)
     top: Any
     if is_traced(table):
         top, factor, loss = _traced_parts(table, mdp.mask, mdp.terminal, most=most, timed=horizon is not None)
         survival = Survival(factor, loss, may_grow=not no_growth)
     else:
-        table = np.asarray(table, float)
-        _require_in_range(table, mdp, most, no_growth)
+        with eagerly_if_concrete():
+            _require_in_range(table, mdp, most, no_growth)
         known = (None if is_traced(x) or x is None else np.asarray(x) for x in (mdp.mask, mdp.terminal))
         usable = (table >= 0) & (table <= most)
         top = 1.0 if horizon is not None else float(_top(np, np.where(usable, table, 0), *known))

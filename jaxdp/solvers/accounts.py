@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp import bounds, plan
-from jaxdp.backups.base import Chosen
+from jaxdp.backups.base import Backup, Chosen
 from jaxdp.models.prepared import Prepared
 from jaxdp.numerics import loop
 from jaxdp.numerics.arrays import maxima, roundoff
@@ -21,7 +21,7 @@ class Account(NamedTuple):
     """Minus the least value, before the `shift`."""
     height: Array
     own_rounding: Array
-    """That of combining the actions."""
+    """That of the rewards and of combining the actions."""
     bad: Array
     """Minus the first state whose value is NaN, or -inf."""
     noise: Array
@@ -51,7 +51,7 @@ class Account(NamedTuple):
         return jnp.where(bad, -self.bad, -1).astype(jnp.int32)
 
 
-def of_step(now: Prepared, gamma: Array, value: Array, choice: Chosen, valid: Array) -> Account:
+def of_step(now: Prepared, backup: Backup, gamma: Array, value: Array, choice: Chosen, valid: Array) -> Account:
     """One pass over the states finds it all."""
     zero, states = jnp.zeros((), value.dtype), jnp.arange(len(value), dtype=value.dtype)
     by_state = {
@@ -60,6 +60,8 @@ def of_step(now: Prepared, gamma: Array, value: Array, choice: Chosen, valid: Ar
         "own_rounding": jnp.where(jnp.isfinite(choice.value), choice.rounding, jnp.inf),
         "bad": jnp.where(jnp.isnan(choice.value), -states, -jnp.inf),
     }
+    if (error := backup.reward_error(now)) is not None:
+        by_state["own_rounding"] += 2 * finite(error).max(1)
     if now.reward_error is not None:
         by_state["noise"] = finite(now.reward_error).max(1)
     if now.survival is not None:
@@ -79,7 +81,7 @@ def bound(
     """
     u, horizon = roundoff(last_size.dtype), len(steps.depth)
     before, after, size_less = steps.before(last_size), steps.size_less(0), steps.size_less
-    roundings = bounds.backup_rounding(steps.terms, steps.own_rounding + 2 * steps.noise, before, after)
+    roundings = bounds.backup_rounding(steps.terms, steps.own_rounding, before, after)
     roundings += 3 * u * (jnp.abs(steps.shift) + jnp.abs(steps.fading)) + u * size_less(steps.shift)
     size = jnp.maximum(size_less(steps.shift - steps.offset).max(initial=0), last_size + jnp.abs(last_offset))
 

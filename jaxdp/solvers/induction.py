@@ -193,7 +193,7 @@ def _step(
     choice = backup.choose(jnp.where(bad_row | bad_reward | ~(R < jnp.inf), jnp.nan, q))
     value = finite(choice.value) + (0 if own is None else own)
     now = now if rewards is None else now._replace(reward_error=None)
-    account = accounts.of_step(now, gamma, value, choice, valid & in_range)
+    account = accounts.of_step(now, backup, gamma, value, choice, valid & in_range)
 
     offset = later.offset
     if problem.relative is not None:
