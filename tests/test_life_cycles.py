@@ -238,3 +238,12 @@ def test_bad_calls_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("temperature", [None, 1.0])
+def test_one_bad_reward_among_many_is_found_though_only_values_are_read(temperature):
+    R = np.ones((2, 3000, 20), np.float32)
+    R[1, 77, 13] = np.nan
+    stay = jaxdp.SparseMDP(np.zeros((3000, 20, 1), np.int32), np.ones((3000, 20, 1), np.float32), R[0])
+    values = jax.jit(lambda R: jaxdp.backward_induction(stay, horizon=2, rewards=R, temperature=temperature).value)
+    assert np.isnan(values(R)).all()

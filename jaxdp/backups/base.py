@@ -97,7 +97,9 @@ class Backup(Record, ABC):
     def choose(self, q: Float[Array, "S A"]) -> Chosen:
         """All that backward induction needs of q. A row with NaN, or with no action, has a value of NaN."""
         value, policy = self.apply(q)
-        return Chosen(jnp.where((q == -jnp.inf).all(1), jnp.nan, value), policy, None, self.rounding(q, value))
+        # A library's maximum may skip NaN. This is 0 for no action, and 2 for NaN.
+        kind = (2 * jnp.isnan(q).astype(jnp.int8) + (q > -jnp.inf)).max(1)
+        return Chosen(jnp.where(kind == 1, value, jnp.nan), policy, None, self.rounding(q, value))
 
     def choose_again(self, q: Array, policy: Array | None, log_policy: Array | None) -> tuple[Array, Array | None]:
         """What has the derivatives of the value and of `log_policy`, given what `choose` found."""
