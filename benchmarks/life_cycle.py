@@ -29,7 +29,7 @@ class Data(NamedTuple):
 
 
 def build(levels: int, dense: bool) -> Data:
-    """Stay at home or take one of two jobs, as in Keane and Wolpin (1997). Learning slows, and health fails, with age."""
+    """Stay at home, or take one of two jobs and gain experience in it. Learning slows, and health fails, with age."""
     S = levels * levels * HEALTHS
     age, state, job, learns, health = np.ogrid[:AGES, :S, :3, :2, :HEALTHS]
     first, second, now = np.unravel_index(state, (levels, levels, HEALTHS))

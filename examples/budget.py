@@ -50,9 +50,8 @@ def main():
 
     print(f"\n{'':16} {'waiting':>10} {'energy':>10} {'its price':>10}")
     print(f"{'two policies':16} {np.vdot(WAITING, times):10.6f} {np.vdot(ENERGY, times):10.6f} {price:10.6f}")
-    print(
-        f"{'linear program':16} {program.fun:10.6f} {ENERGY.ravel() @ program.x:10.6f} {-program.ineqlin.marginals[0]:10.6f}"
-    )
+    spent, dual = ENERGY.ravel() @ program.x, -program.ineqlin.marginals[0]
+    print(f"{'linear program':16} {program.fun:10.6f} {spent:10.6f} {dual:10.6f}")
     print(f"\nThe chance of each speed in {SPEEDS}, with 0 to 5 in the queue:\n{policy[:6].round(3)}")
     return {"times": times, "price": price, "policy": policy, "program": program}
 

@@ -247,3 +247,15 @@ def test_one_bad_reward_among_many_is_found_though_only_values_are_read(temperat
     stay = jaxdp.SparseMDP(np.zeros((3000, 20, 1), np.int32), np.ones((3000, 20, 1), np.float32), R[0])
     values = jax.jit(lambda R: jaxdp.backward_induction(stay, horizon=2, rewards=R, temperature=temperature).value)
     assert np.isnan(values(R)).all()
+
+
+def test_a_list_of_models_whose_bands_differ():
+    n, rng = 300, np.random.default_rng(0)
+    moves = [(np.arange(n)[:, None, None] + rng.integers(reach, size=(n, 2, 2))).clip(0, n - 1) for reach in (2, 30, n)]
+    tables = [(next_state, np.full((n, 2, 2), 0.5), rng.random((n, 2), np.float32)) for next_state in moves]
+    models = [jaxdp.SparseMDP(*table) for table in tables]
+    solution = jaxdp.backward_induction(models, horizon=3)
+    values = lotteries.induction([Lotteries.of(*table) for table in tables], [1] * 3, np.zeros(n))[0]
+    assert error(solution.value, values) <= solution.error_bound
+    with pytest.raises(ValueError, match=r"step 1, SparseMDP\(.*with start\), is not laid out as the first"):
+        jaxdp.backward_induction([models[0], models[1].replace(start=0)], horizon=2)

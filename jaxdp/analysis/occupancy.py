@@ -1,5 +1,6 @@
 """Expected discounted visits to each pair."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -24,7 +25,7 @@ from jaxdp.analysis.start import checked_start, normalised_start, terminal_of
 from jaxdp.backups.expectation import Expectation
 from jaxdp.episodes import visits
 from jaxdp.graph import chains
-from jaxdp.models import inputs, shortlist, survival
+from jaxdp.models import checks, inputs, shortlist, survival
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
 from jaxdp.models.policy import Policy, as_weights, checked_policy, policy_mean
@@ -39,7 +40,7 @@ from jaxdp.solvers.solution import Status
 
 
 def occupancy(
-    mdp: Model,
+    mdp: Model | Sequence[Model],
     policy: ArrayLike,
     gamma: ArrayLike,
     *,
@@ -56,7 +57,7 @@ def occupancy(
     that is visited for ever is a failure.
 
     Args:
-        mdp: Any kind of model. With a horizon it may be a stack of one for each step.
+        mdp: Any kind of model. With a horizon it may be a stack or a list of one for each step.
         policy: Actions `[S]` or probabilities `[S, A]`. With a horizon it may have a leading time axis.
         gamma: The discount, as for `solve`, or with a horizon as for `backward_induction`. Where it varies, a
             visit counts for the product of the discounts on the way there.
@@ -80,6 +81,7 @@ def occupancy(
         return _over_horizon(mdp, policy, gamma, start, inputs.count("horizon", horizon, least=0), bool(by_time))
     if by_time:
         raise ValueError("by_time=True needs a horizon, the number of steps to give.")
+    mdp = checks.require_model(mdp)
     policy = checked_policy(mdp, policy)
     model, discount = survival.split(mdp, gamma)
     run, options = (
@@ -89,13 +91,13 @@ def occupancy(
     return unless_failed(run, model, policy, checked_start(mdp, start), discount, options)
 
 
-def _over_horizon(mdp: Model, policy: ArrayLike, gamma: ArrayLike, start: Any, horizon: int, by_time: bool) -> Array:
+def _over_horizon(mdp: Any, policy: ArrayLike, gamma: ArrayLike, start: Any, horizon: int, by_time: bool) -> Array:
     timeline, discount = Timeline.of(mdp, horizon, gamma)
     first, followed = timeline.at(0), timed_policy(timeline, policy, horizon)
     if horizon > MAX_INDEX:
         raise ValueError(f"A horizon of {horizon:,} steps overflows int32. Leave it out to count every step.")
-    size = by_time * horizon * mdp.n_states * mdp.n_actions * mdp.dtype.itemsize
-    require_memory(size, f"The visits of each of {horizon:,} steps", "Leave by_time out for their sum.", mdp)
+    size = by_time * horizon * first.n_states * first.n_actions * first.dtype.itemsize
+    require_memory(size, f"The visits of each of {horizon:,} steps", "Leave by_time out for their sum.", first)
     arguments = timeline, plan_for(first), followed, checked_start(first, start), discount
     visits, valid = _finite_occupancy(*arguments, horizon=horizon, by_time=by_time)
     if not is_traced(visits, valid) and not valid:

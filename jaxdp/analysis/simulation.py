@@ -1,5 +1,6 @@
 """Sampled episodes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -36,13 +37,15 @@ class Trajectory(NamedTuple):
     done: Bool[Array, " T"]
 
 
-def simulate(key: Array, mdp: Model, policy: ArrayLike, *, horizon: int, start: ArrayLike | None = None) -> Trajectory:
+def simulate(
+    key: Array, mdp: Model | Sequence[Model], policy: ArrayLike, *, horizon: int, start: ArrayLike | None = None
+) -> Trajectory:
     """Samples one episode. For many, `vmap` over keys.
 
     Args:
         key: A JAX random key.
         mdp: Any kind of model but an `OperatorMDP`. If rewards depend on the outcome, the one that occurs is paid.
-            It may be a stack of T, one for each step.
+            It may be a stack or a list of T, one for each step.
         policy: Actions `[S]` or probabilities `[S, A]`, with or without a leading time axis.
         horizon: T, the number of steps.
         start: As for `occupancy`.
@@ -61,7 +64,7 @@ def simulate(key: Array, mdp: Model, policy: ArrayLike, *, horizon: int, start: 
     first, policy = timeline.at(0), timed_policy(timeline, policy, horizon)
     if first._structure.matrix_free:
         raise ValueError(
-            f"An {type(mdp).__name__} gives only expectations, so it cannot be sampled cheaply. Simulate "
+            f"An {type(first).__name__} gives only expectations, so it cannot be sampled cheaply. Simulate "
             "jaxdp.to_sparse(mdp) or an EventMDP of the same model, or use occupancy for exact means."
         )
     remedy = "Use a shorter horizon, or occupancy for exact means."

@@ -75,7 +75,10 @@ def roundoffs(n_outcomes: Any, dtype: Any) -> Any:
 
 
 def enclosure(measure: Measure, prob: Rows, x: Rows, size: Rows) -> tuple[Array, Array, Array]:
-    """The value, a bound on its error if each x is from terms of this size, and their mean size. It needs 64-bit types."""
+    """The value, a bound on its error if each x is from terms of this size, and their mean size.
+
+    It must be called with 64-bit types on.
+    """
     dtype, u = x.dtype, roundoff(x.dtype)
     largest = jnp.where(is_nonzero(prob), size, 0).max(-1).astype(jnp.float64)
     rounding = roundoffs(prob.shape[-1], jnp.float64) * roundoff(jnp.float64) * largest

@@ -1,24 +1,27 @@
 """Finite horizons, by backward induction."""
 
+from collections.abc import Sequence
+
 from jax.typing import ArrayLike
 
 from jaxdp.backups.maximum import Maximum
 from jaxdp.backups.measure import Measure
 from jaxdp.backups.risky import with_risk
 from jaxdp.backups.soft import SoftMaximum
+from jaxdp.induction import backward
+from jaxdp.induction.horizon import Given
 from jaxdp.models import inputs, shortlist, terminal_values
 from jaxdp.models.base import Model
 from jaxdp.models.prepared import plan_for
 from jaxdp.models.timeline import Timeline
 from jaxdp.numerics.arrays import is_traced
 from jaxdp.numerics.memory import require_memory
-from jaxdp.solvers import induction
 from jaxdp.solvers.failure import raise_if_failed
 from jaxdp.solvers.solution import Solution
 
 
 def backward_induction(
-    mdp: Model,
+    mdp: Model | Sequence[Model],
     gamma: ArrayLike = 1.0,
     *,
     horizon: int,
@@ -31,7 +34,7 @@ def backward_induction(
     """The optimum over T steps: v[t](s) = max_a rewards[t](s, a) + gamma * E[v[t + 1](s')].
 
     Args:
-        mdp: Any kind of model, or a stack of T, of which `mdp[t]` leads from time t to t + 1.
+        mdp: Any kind of model, or a stack or a list of T, of which model t leads from time t to t + 1.
         gamma: The discount, in [0, 1], or an array of two or three axes that broadcasts to `[T, S, A]`, whose
             entries may exceed 1.
         horizon: T, the number of decisions.
@@ -54,7 +57,8 @@ def backward_induction(
     """
     T = inputs.count("horizon", horizon, least=0)
     timeline, discount = Timeline.of(mdp, T, gamma)
-    model, S, A = timeline.at(0), mdp.n_states, mdp.n_actions
+    mdp, model = timeline.model, timeline.at(0)
+    S, A = model.n_states, model.n_actions
     # Under `jit` the tables over actions are dropped if nothing reads them.
     traced = is_traced(mdp, gamma, rewards, final_value, terminal_value, temperature, risk)
     tables = 0 if traced else 1 if temperature is None else 3
@@ -67,8 +71,8 @@ def backward_induction(
     if final_value is not None:
         final_value = inputs.values("final_value", final_value, S)
     backup = with_risk(Maximum() if temperature is None else SoftMaximum.at(temperature), risk, model)
-    given = induction.Given(rewards, final_value, terminal_values.checked(mdp, terminal_value))
-    solution, faults, blame = induction.run(timeline, plan_for(model), backup, discount, given, horizon=T)
+    given = Given(rewards, final_value, terminal_values.checked(mdp, terminal_value))
+    solution, faults, blame = backward.run(timeline, plan_for(model), backup, discount, given, horizon=T)
     if not is_traced(faults):
         step, state = faults.tolist()
         if 0 <= step < T:

@@ -97,7 +97,9 @@ class Progress(NamedTuple):
 
         new_policy = (self.rounds == 0) | (gain > 0)
         refining = (evaluation.excess > negligible) & (evaluation.excess < plan.PROGRESS * self.excess)
-        if (waited := self.waited) is not None:  # New weights bring the values closer, but may raise the residual.
+        waited = self.waited
+        if waited is not None and evaluation.unsettled is not None:
+            # New weights bring the values closer, but may raise the residual.
             waited = jnp.where(new_policy, 0, waited + 1)
             refining |= (waited < plan.REWEIGHTINGS) & evaluation.unsettled
         doubtful = self.doubtful + ((gain > 0) & ((gain <= plan.DOUBTFUL_GAIN * evaluation.noise) | choice.futile))

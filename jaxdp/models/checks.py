@@ -31,13 +31,14 @@ def finish(model: Model, mask: Any = None, terminal: Any = None, start: Any = No
         vars(model)["_checked"] = check(model)
 
 
-def require_model(mdp: Any) -> None:
+def require_model(mdp: Any) -> Model:
     """Raises unless `mdp` is one model."""
     if not isinstance(mdp, Model):
         hint = " from_transitions returns (mdp, states, actions): pass the first." if isinstance(mdp, tuple) else ""
         raise TypeError(f"Expected a model, such as jaxdp.MDP(P, R), but got {type(mdp).__name__}.{hint}")
     if mdp._batch_shape:
         raise ValueError(f"This is a stack of models of shape {mdp._batch_shape}. Map over it with jax.vmap.")
+    return mdp
 
 
 @compiled()

@@ -1,10 +1,11 @@
 """A model over a finite horizon, whose transitions and discount may change with each step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxdp.models import checks, survival
@@ -23,8 +24,10 @@ class Timeline(NamedTuple):
     """With a time axis, which may have length 1."""
 
     @classmethod
-    def of(cls, mdp: Model, horizon: int, gamma: Any = 1.0) -> tuple["Timeline", Discount]:
+    def of(cls, mdp: Any, horizon: int, gamma: Any = 1.0) -> tuple["Timeline", Discount]:
         """From a user's arguments."""
+        if isinstance(mdp, list | tuple) and mdp and all(isinstance(model, Model) for model in mdp):
+            mdp = _stacked(mdp)
         if not (isinstance(mdp, Model) and len(mdp._batch_shape) == 1):
             checks.require_model(mdp)
         elif mdp._batch_shape != (horizon,) or not horizon:
@@ -79,3 +82,16 @@ class Timeline(NamedTuple):
                 also(t, model)
             except ValueError as error:
                 raise ValueError(f"At step {t}: {error}") from None
+
+
+def _stacked(models: Sequence[Model]) -> Model:
+    """Their bands may differ, and are dropped, since no step solves a linear system."""
+    bare = [checks.require_model(model)._with(_band=None, _bandwidth=None) for model in models]
+    layouts = [(jax.tree.structure(model), list(map(jnp.shape, jax.tree.leaves(model)))) for model in bare]
+    for t in (t for t, layout in enumerate(layouts) if layout != layouts[0]):
+        raise ValueError(
+            f"The model of step {t}, {models[t]}, is not laid out as the first, {models[0]}. All need the same kind, "
+            "sizes, keywords and step function. Pass what changes with time through `params`."
+        )
+    with eagerly_if_concrete(bare):
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *bare)
