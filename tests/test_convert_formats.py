@@ -56,7 +56,7 @@ def test_import_loads_no_optional_library():
 
 def test_all_lists_every_public_name():
     exported = {name for name, x in vars(jaxdp).items() if callable(x) and not name.startswith("_")}
-    assert set(jaxdp.__all__) == exported | {"plot", "problems"}
+    assert set(jaxdp.__all__) == exported | {"plot", "problems", "risk"}
 
 
 class TestDynamics:

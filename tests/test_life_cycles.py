@@ -195,6 +195,10 @@ def test_a_discount_that_only_sometimes_exceeds_one_keeps_its_bound_over_many_st
     swap = jaxdp.MDP([[[0, 1]], [[1, 0]]], [[1], [1]])
     solution = jaxdp.backward_induction(swap, [[1.5], [0.5]], horizon=1000)
     assert np.abs(solution.value[0] - np.array([10, 6])).max() <= solution.error_bound < 1e-3
+    with pytest.raises(jaxdp.SolveError, match="values overflow"):
+        jaxdp.backward_induction(swap, [[1.5], [1.5]], horizon=1000)
+    with pytest.raises(jaxdp.SolveError, match="visits overflow"):
+        jaxdp.occupancy(swap, [0, 0], [[1.5]], horizon=1000)
 
 
 def test_a_bad_step_is_named_and_spoils_only_its_own_member():
@@ -233,7 +237,8 @@ def test_bad_calls_are_refused():
             r"gamma\[4, 0, 0\] is -1",
         ),
         (lambda: jaxdp.simulate(key, models, np.full(S, 3), horizon=T), r"At step 3: policy\[0\] uses action 3"),
-        (lambda: jaxdp.solve(models, 0.9), "stack of models"),
+        (lambda: jaxdp.solve(models, 0.9), "stack of models.*backward_induction"),
+        (lambda: models.replace(start=0), "stack of models.*vmap"),
         (lambda: jaxdp.occupancy(build("dense", steps[0]), np.ones(S, int), 0.9, by_time=True), "needs a horizon"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -254,8 +259,11 @@ def test_a_list_of_models_whose_bands_differ():
     moves = [(np.arange(n)[:, None, None] + rng.integers(reach, size=(n, 2, 2))).clip(0, n - 1) for reach in (2, 30, n)]
     tables = [(next_state, np.full((n, 2, 2), 0.5), rng.random((n, 2), np.float32)) for next_state in moves]
     models = [jaxdp.SparseMDP(*table) for table in tables]
+    models[1] = models[1].replace(start=0, mask=np.ones((n, 2), bool))
     solution = jaxdp.backward_induction(models, horizon=3)
     values = lotteries.induction([Lotteries.of(*table) for table in tables], [1] * 3, np.zeros(n))[0]
     assert error(solution.value, values) <= solution.error_bound
-    with pytest.raises(ValueError, match=r"step 1, SparseMDP\(.*with start\), is not laid out as the first"):
-        jaxdp.backward_induction([models[0], models[1].replace(start=0)], horizon=2)
+    with pytest.raises(ValueError, match=r"step 1, MDP.*is not laid out as the first"):
+        jaxdp.backward_induction([models[0], jaxdp.to_dense(models[1])], horizon=2)
+    with pytest.raises(ValueError, match="only one has rewards by outcome"):
+        jaxdp.backward_induction([models[0], models[0].replace(R=np.ones((n, 2, 2)))], horizon=2)

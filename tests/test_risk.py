@@ -94,8 +94,8 @@ LISTING = ["dense", "sparse", "event", "grid"]
 TABLE = by_default(
     list(itertools.product(LISTING, LEVELS, ["best", "policy"], [True, False], ["float32", "float64"])),
     ("sparse", "CVaR", "best", True, "float32"),
-    ("dense", "Entropic", "best", False, "float32"),
-    ("event", "L1Ball", "policy", False, "float64"),
+    ("dense", "Entropic", "best", False, "float64"),
+    ("event", "L1Ball", "policy", False, "float32"),
 )
 
 
@@ -195,6 +195,18 @@ def test_a_discount_of_one(name, dtype):
     # With all the weight on the slips, no policy gets anywhere.
     with pytest.raises(jaxdp.SolveError, match="under this risk measure, an episode from state"):
         jaxdp.solve(cliff, 1.0, risk=getattr(jaxdp.risk, name)({"Entropic": 5, "CVaR": 0.02, "L1Ball": 2}[name]))
+
+
+@pytest.mark.parametrize("prize", by_default(["reward", "terminal value"], "reward"))
+def test_a_prize_that_the_measure_ignores_is_worth_zero(prize):
+    """On a slippery lake, the worst third of every move leads away from the goal. The model closes over its prize."""
+    lake = jaxdp.problems.grid(["S..", ".H.", "..G"], rewards={"G": 1.0 * (prize == "reward")}, goals="GH", slip=2 / 3)
+    worth = np.eye(9)[8] * (prize != "reward")
+    solve = jax.jit(jax.vmap(lambda alpha: jaxdp.solve(lake, 0.99, risk=CVaR(alpha), terminal_value=worth)))
+    model, alphas = Lotteries.of(None, lake.P, lake._reward, True, lake.terminal), np.float32([0.1, 1 / 3, 0.5, 0.9])
+    for alpha, solution in zip(alphas, solve(alphas), strict=True):
+        exact = model.solve(0.99, ("CVaR", alpha), terminal_value=worth)
+        assert error(solution.value, exact) <= solution.error_bound < 1e-3 and (alpha > 0.2 or not exact[:8].any())
 
 
 @pytest.mark.full

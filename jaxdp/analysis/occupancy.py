@@ -31,12 +31,12 @@ from jaxdp.models.discount import Discount
 from jaxdp.models.policy import Policy, as_weights, checked_policy, policy_mean
 from jaxdp.models.prepared import Prepared, plan_for
 from jaxdp.models.timeline import Timeline
-from jaxdp.numerics.arrays import is_traced, two_sum
+from jaxdp.numerics.arrays import is_traced, largest, two_sum
 from jaxdp.numerics.autodiff import nan_unless, transpose
 from jaxdp.numerics.memory import MAX_INDEX, require_memory
 from jaxdp.numerics.sharding import compiled
 from jaxdp.plan import Plan
-from jaxdp.solvers.solution import Status
+from jaxdp.solvers.solution import SolveError, Status
 
 
 def occupancy(
@@ -99,10 +99,12 @@ def _over_horizon(mdp: Any, policy: ArrayLike, gamma: ArrayLike, start: Any, hor
     size = by_time * horizon * first.n_states * first.n_actions * first.dtype.itemsize
     require_memory(size, f"The visits of each of {horizon:,} steps", "Leave by_time out for their sum.", first)
     arguments = timeline, plan_for(first), followed, checked_start(first, start), discount
-    visits, valid = _finite_occupancy(*arguments, horizon=horizon, by_time=by_time)
-    if not is_traced(visits, valid) and not valid:
+    result, valid, finite = _finite_occupancy(*arguments, horizon=horizon, by_time=by_time)
+    if not is_traced(result, valid) and not valid:
         raise_invalid(timeline, followed)
-    return visits
+    if not is_traced(result, finite) and not finite:
+        raise SolveError(f"PRECISION: discounts above 1 make the visits overflow {first.dtype}. Use fewer steps.")
+    return result
 
 
 @compiled("may_be_one")
@@ -152,7 +154,8 @@ def _finite_occupancy(
     *,
     horizon: int,
     by_time: bool,
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array, Array]:
+    """The visits, whether the input is valid, and whether they are finite."""
     model = timeline.at(0)
     start, proper = normalised_start(start, terminal_of(model), model.dtype)
     (gamma, complement), in_range = discount.cast(model.dtype)
@@ -171,4 +174,5 @@ def _finite_occupancy(
     prepared, (_, total, lost), each, valid = follow(timeline, plan, policy, step, first, None, horizon)
     among_all, valid = partial(shortlist.among_all, prepared), valid & proper & in_range
     result = jax.vmap(among_all)(each) if by_time else among_all(total + lost)
-    return nan_unless(valid, result, (prepared.mass, timeline.survival, gamma, policy, start)), valid
+    finite = largest(lax.stop_gradient(total)) < jnp.inf
+    return nan_unless(valid & finite, result, (prepared.mass, timeline.survival, gamma, policy, start)), valid, finite

@@ -66,6 +66,8 @@ class Risky(Backup):
     terminal_value: Array | None = None
     surprise_error: Array | None = None
     """The measure's rounding, from the spread of the rewards and the terminal values. `prepare` finds it."""
+    surprise_size: Array | None = None
+    """The mean size of that spread."""
     risk_neutral = False
 
     @property
@@ -88,14 +90,15 @@ class Risky(Backup):
         prepared = prepare(model, checked, dataclasses.replace(plan, tabulate=False))
         constant, paid = lax.stop_gradient((prepared, self._arriving(jnp.zeros_like(prepared.R[:, 0]))))
 
-        def extent(rows: Outcomes, action: Array) -> tuple[Array, Array]:
+        def extent(rows: Outcomes, action: Array) -> tuple[Array, ...]:
             prob, next_state, surprise, gamma = _lottery(constant, 1.0, rows, action)
-            size = jnp.abs(surprise) + gamma * jnp.abs(take(paid, next_state))
-            return is_nonzero(prob).sum(-1, dtype=prob.dtype), jnp.where(is_nonzero(prob), size, 0).max(-1)
+            size = jnp.where(is_nonzero(prob), jnp.abs(surprise) + gamma * jnp.abs(take(paid, next_state)), 0)
+            return is_nonzero(prob).sum(-1, dtype=prob.dtype), size.max(-1), (prob * size).sum(-1)
 
-        count, size = (jnp.where(constant.live, x, 0) for x in _each_row(constant, extent))
-        error = roundoffs(count, size.dtype) * roundoff(size.dtype) * size
-        return prepared._replace(terms=roundoffs(count.max(), size.dtype) / 2), self.changed(surprise_error=error)
+        count, largest, mean = (jnp.where(constant.live, x, 0) for x in _each_row(constant, extent))
+        error = roundoffs(count, mean.dtype) * roundoff(mean.dtype) * largest
+        prepared = prepared._replace(terms=roundoffs(count.max(), mean.dtype) / 2)
+        return prepared, self.changed(surprise_error=error, surprise_size=mean)
 
     def bind(self, prepared: Prepared) -> tuple[Self, Array]:
         (actions, allowed), (measure, valid) = self.actions.bind(prepared), self.measure._cast(prepared.R.dtype)

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from jaxdp.backups.measure import Measure, Rows
 from jaxdp.numerics import loop
-from jaxdp.numerics.arrays import is_nonzero
+from jaxdp.numerics.arrays import is_nonzero, row_maxima
 
 
 class CVaR(Measure):
@@ -64,7 +64,7 @@ class L1Ball(Measure):
 
     def _weights(self, prob: Rows, x: Rows) -> Rows:
         moved = jnp.where(self.radius < 2, self.radius / 2, 1)
-        worst = lax.argmin(jnp.where(is_nonzero(prob), x, jnp.inf), 1, jnp.int32)
+        worst = row_maxima(lax.stop_gradient(jnp.where(is_nonzero(prob), -x, -jnp.inf)))[1]
         is_worst = lax.broadcasted_iota(jnp.int32, x.shape, 1) == worst[:, None]
         return _lowest(prob, x, 1 - moved) + jnp.where(is_worst, moved, 0)
 

@@ -49,6 +49,11 @@ class UnderRisk(Problem):
         assert self.backup.surprise_error is not None
         return super().earns(R, policy) | (policy_mean(self.backup.surprise_error, policy) > 0)
 
+    def stakes(self, estimate: Estimate) -> Array:
+        """A measure can ignore a prize altogether. Any action that ties with the best may hold one."""
+        assert self.backup.surprise_size is not None
+        return largest(jnp.where(estimate.advantage >= -2 * estimate.bound, self.backup.surprise_size, 0))
+
     def chain(self, policy: Policy, v: Array) -> Chain:
         rows = self.backup.linearised(self.prepared, self.discount, v, policy)
         return Chain(rows, jnp.zeros(len(v), jnp.int32), self.ended, self.discount, self.relative)

@@ -191,6 +191,10 @@ class Problem(Record):
     def answer_rounding(self, largest_value: Array, gain: Array) -> Array:
         return bounds.value_rounding(largest_value, self.offset(gain))
 
+    def stakes(self, estimate: Estimate) -> Array | None:
+        """The size of any rewards that the backup itself can cancel, so that the values say nothing of them."""
+        return None
+
     def reported(self, values: Array, gain: Array) -> tuple[Array, Array | None]:
         """The `value` and the `gain` of a `Solution`."""
         return self.answer(values, gain), None

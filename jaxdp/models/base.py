@@ -108,6 +108,8 @@ class Model(Immutable, ABC):
 
     def replace(self, **arguments: Any) -> Self:
         """A copy with some of the constructor's arguments changed. It works under any transform."""
+        if self._batch_shape:
+            raise ValueError("This is a stack of models. Use jax.vmap(lambda model: model.replace(...))(stack).")
         current = self._arguments() | {"R": self._reward}
         current |= {"mask": self.mask, "terminal": self.terminal, "start": self.start}
         if unknown := arguments.keys() - current.keys():

@@ -37,7 +37,10 @@ def require_model(mdp: Any) -> Model:
         hint = " from_transitions returns (mdp, states, actions): pass the first." if isinstance(mdp, tuple) else ""
         raise TypeError(f"Expected a model, such as jaxdp.MDP(P, R), but got {type(mdp).__name__}.{hint}")
     if mdp._batch_shape:
-        raise ValueError(f"This is a stack of models of shape {mdp._batch_shape}. Map over it with jax.vmap.")
+        raise ValueError(
+            f"This is a stack of models of shape {mdp._batch_shape}. Map over it with jax.vmap. Only "
+            "backward_induction, simulate, and occupancy with a horizon take one model for each step."
+        )
     return mdp
 
 

@@ -31,6 +31,8 @@ def split(mdp: Model, gamma: Any, horizon: int | None = None, *, no_growth: str 
     """
     given = gamma if type(gamma) is float else inputs.as_array("The discount gamma", gamma)
     if not np.ndim(given):
+        if horizon is not None and not is_traced(given) and float(given) > 1:
+            raise ValueError(f"A scalar discount must lie in [0, 1], but is {given}. If you mean it, pass [[{given}]].")
         return mdp, Discount.of(given)
     table = _shaped(given if is_traced(given) else np.asarray(given, float), mdp, horizon)
     most = 1.0 if no_growth else float(jnp.finfo(mdp.dtype).max)

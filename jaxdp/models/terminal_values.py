@@ -21,7 +21,7 @@ def checked(model: Model, terminal_value: Any) -> Array | None:
         raise ValueError("terminal_value is what terminal states are worth, but the model marks none in `terminal`.")
     if is_traced(values, model.terminal):
         return values
-    if (bad := np.reshape(model.terminal, (-1, model.n_states)).any(0) & ~np.isfinite(values)).any():
+    if (bad := np.asarray(model.terminal).reshape(-1, model.n_states).any(0) & ~np.isfinite(values)).any():
         raise ValueError(
             f"terminal_value[{bad.argmax()}] is {np.asarray(values)[bad.argmax()]}, but must be finite. To rule a "
             "terminal state out, use solve_shortest_path with the others as the goal."

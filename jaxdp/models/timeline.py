@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxdp.models import checks, survival
@@ -30,7 +31,9 @@ class Timeline(NamedTuple):
             mdp = _stacked(mdp)
         if not (isinstance(mdp, Model) and len(mdp._batch_shape) == 1):
             checks.require_model(mdp)
-        elif mdp._batch_shape != (horizon,) or not horizon:
+        elif mdp._batch_shape == (0,):
+            raise ValueError("This stack holds no model, so nothing says which states are terminal. Pass one model.")
+        elif mdp._batch_shape != (horizon,):
             raise ValueError(
                 f"This is a stack of {mdp._batch_shape[0]} models, but the horizon is {horizon}. Stack one model for "
                 "each step, or for a batch of problems use jax.vmap."
@@ -85,13 +88,28 @@ class Timeline(NamedTuple):
 
 
 def _stacked(models: Sequence[Model]) -> Model:
-    """Their bands may differ, and are dropped, since no step solves a linear system."""
-    bare = [checks.require_model(model)._with(_band=None, _bandwidth=None) for model in models]
-    layouts = [(jax.tree.structure(model), list(map(jnp.shape, jax.tree.leaves(model)))) for model in bare]
-    for t in (t for t, layout in enumerate(layouts) if layout != layouts[0]):
+    """Their bands may differ, and are dropped, since no step solves a linear system. Only the first start counts."""
+    first = checks.require_model(models[0])
+    masked, ends = (any(getattr(model, name) is not None for model in models) for name in ("mask", "terminal"))
+
+    def bare(model: Model) -> Model:
+        S, A = model.n_states, model.n_actions
+        mask = np.ones((S, A), bool) if masked and model.mask is None else model.mask
+        terminal = np.zeros(S, bool) if ends and model.terminal is None else model.terminal
+        return model._with(_band=None, _bandwidth=None, mask=mask, terminal=terminal, start=first.start)
+
+    def layout(model: Model) -> tuple:
+        return jax.tree.structure(model), list(map(jnp.shape, jax.tree.leaves(model)))
+
+    steps = [bare(checks.require_model(model)) for model in models]
+    for t, model in enumerate(steps):
+        if layout(model) == layout(steps[0]):
+            continue
+        if type(model) is type(first) and model._reward_by_outcome != first._reward_by_outcome:
+            raise ValueError(f"Of the models of steps 0 and {t}, only one has rewards by outcome. Give both one form.")
         raise ValueError(
-            f"The model of step {t}, {models[t]}, is not laid out as the first, {models[0]}. All need the same kind, "
-            "sizes, keywords and step function. Pass what changes with time through `params`."
+            f"The model of step {t}, {model}, is not laid out as the first, {steps[0]}. All need the same kind and "
+            "sizes. A step function must be the same too, so pass what changes with time through its `params`."
         )
-    with eagerly_if_concrete(bare):
-        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *bare)
+    with eagerly_if_concrete(steps):
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *steps)

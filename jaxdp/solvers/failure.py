@@ -39,7 +39,8 @@ def raise_if_failed(
         reason = (
             f"under this risk measure, an episode from {state} may never end, or may last too long for {mdp.dtype}. "
             "At a discount of 1 the measure's own weights must end it, and every other way to go on for ever must "
-            "lose. Mark where episodes end in `terminal`, fear risk less, or use a discount below 1."
+            "lose, so none may be free. Use a discount below 1; or charge for each step, mark where episodes end in "
+            "`terminal`, and fear risk less."
         )
     else:
         reason = _unconverged(status, state, solution, tol)
