@@ -190,7 +190,7 @@ def test_a_heavy_penalty_costs_other_states_no_digits(n):
     np.testing.assert_allclose(jaxdp.backward_induction(mdp, horizon=5, final_value=final).value, exact, rtol=1e-5)
 
 
-@dtype_by_default("float32")
+@pytest.mark.full  # `test_slow_episodes.py` has lakes with the same ties.
 def test_a_slippery_lake_where_every_move_ties(dtype):
     """Every policy that ends is optimal, and some take astronomically long."""
     n = 12

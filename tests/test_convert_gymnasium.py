@@ -87,7 +87,10 @@ def test_time_limited_values(name, dtype):
         assert_mean(returns(env, lambda t, s: solution.policy[t, s], 500), predicted)
 
 
-@pytest.mark.parametrize(("name", "gamma"), [("FrozenLake-v1", 0.99), ("FrozenLake-v1", 1.0), ("Taxi-v4", 1.0)])
+@pytest.mark.parametrize(
+    ("name", "gamma"),
+    [("FrozenLake-v1", 0.99), ("FrozenLake-v1", 1.0), pytest.param("Taxi-v4", 1.0, marks=pytest.mark.full)],
+)
 def test_policy_earns_its_value_in_the_environment(name, gamma):
     predicted, policy = solved(np.dtype("float32"))[name, gamma]
     env = gym.make(name, max_episode_steps=10_000)

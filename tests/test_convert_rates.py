@@ -26,6 +26,7 @@ def discounted(rates, rho):
     return np.max([np.linalg.solve(rho * np.eye(4) - G, r) for G, r in every_policy(rates)], 0)
 
 
+@dtype_by_default("float32")
 def test_values_and_gains_per_unit_of_time(dtype):
     mdp, clock = jaxdp.from_rates(np.where(np.eye(4)[:, None], np.nan, RATES), REWARD)
     accuracy = 1e-4 if dtype == np.float32 else 1e-10

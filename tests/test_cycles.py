@@ -7,7 +7,7 @@ import pytest
 import jaxdp
 from jaxdp import Status
 from tests.exact import distance
-from tests.models import KINDS, awkward, build, padded, random_policy
+from tests.models import KINDS, awkward, build, by_default, padded, random_policy
 from tests.test_solver_table import program
 
 
@@ -106,7 +106,7 @@ def test_rare_moves_that_change_nothing_are_no_obstacle(dtype):
             assert solution.value[0] == pytest.approx(1)
 
 
-@pytest.mark.parametrize("kind", ["dense", "sparse", "event"])
+@pytest.mark.parametrize("kind", by_default(["dense", "sparse", "event"], "sparse"))
 def test_a_payment_that_underflows_is_not_nothing(kind):
     prob, paid = np.float32([[[1, 1e-40, 3e-40]]] * 3), np.float32([[[0, 1, 0]]] * 3)
     terminal = [False, True, True]

@@ -228,7 +228,7 @@ def corridor(n):
 LARGE = [(shape, top, traced) for shape in ("band", "tangle") for top in (0.9999, 1, 1.01) for traced in (False, True)]
 
 
-@pytest.mark.parametrize("case", by_default(LARGE, ("band", 0.9999, False), ("tangle", 1.01, False)), ids=str)
+@pytest.mark.parametrize("case", by_default(LARGE, ("tangle", 1.01, False)), ids=str)
 @dtype_by_default("float64")
 def test_chains_too_large_for_a_matrix(case, dtype):
     (shape, top, traced), n = case, 400
