@@ -305,7 +305,7 @@ NEWTON_ROUNDS = 12
 """Under a risk measure, the rounds in which a policy may change before its values have settled. That is quicker, but
 can cycle (van der Wal, 1978), so later rounds wait, as Hoffman and Karp's method does."""
 REWEIGHTINGS = 32
-"""The most rounds to wait. Each is one of policy iteration on the measure's weights, which seldom needs ten."""
+"""The most to wait. Each is one of policy iteration on the weights, so more suggest a linear solve that fails."""
 TIGHT_BOUND = 1024
 """In roundoffs of the largest value, a residual bound that is not worth a second solve to sharpen."""
 _WORST_ADVANTAGE = 512

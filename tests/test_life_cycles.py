@@ -267,3 +267,29 @@ def test_a_list_of_models_whose_bands_differ():
         jaxdp.backward_induction([models[0], jaxdp.to_dense(models[1])], horizon=2)
     with pytest.raises(ValueError, match="only one has rewards by outcome"):
         jaxdp.backward_induction([models[0], models[0].replace(R=np.ones((n, 2, 2)))], horizon=2)
+
+
+@pytest.mark.parametrize("case", [(5, None, True), (5, 0.7, True), (4, 0.7, False)], ids=["hard", "soft", "soft again"])
+def test_derivatives_beside_states_that_are_ruled_out(case, x64, monkeypatch):
+    """-inf is the limit of a large penalty. Each case has its own program, since the last keeps no policies."""
+    horizon, temperature, keeps = case
+    if not keeps:
+        monkeypatch.setattr(plan, "TABLE_PAIRS", 1)
+    arrays = mixing(5)._replace(terminal=np.zeros(S, bool))
+    arrays.next_state[1] = 0  # State 1 cannot avoid state 0.
+    mdp, final = build("sparse", arrays), np.arange(S) == 0
+
+    def exact(x):
+        models = [Lotteries.of(*arrays._replace(R=x[0] * arrays.R))] * horizon
+        return lotteries.induction(models, [x[1]] * horizon, -1e9 * final, MEAN, temperature)[0]
+
+    def ours(x):
+        options = {"final_value": np.where(final, -np.inf, 0), "temperature": temperature}
+        return jaxdp.backward_induction(mdp.replace(R=x[0] * arrays.R), x[1], horizon=horizon, **options).value
+
+    x = np.array([1, 0.9])
+    dead = exact(x) < -1e3
+    assert (np.isinf(ours(x)) == dead).all() and dead[-2, 1] and not dead[0].all()
+    assert_allclose(
+        jax.jacrev(ours)(x), np.where(dead[..., None], 0, reference.derivative(exact, x).astype(float)), atol=1e-7
+    )

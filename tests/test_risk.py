@@ -271,7 +271,7 @@ def test_the_other_methods(solve, x64, monkeypatch):
         assert 0.5 <= jaxdp.error_bound(mdp, solution.value + 0.5, 0.99, risk=CVaR(0.4)) < 60
 
 
-@pytest.mark.parametrize("kind", by_default(LISTING, "grid"))
+@pytest.mark.parametrize("kind", by_default(LISTING, "dense", "grid"))
 def test_operators(kind):
     arrays, rng = awkward(3).astype(np.float32), np.random.default_rng(0)
     paid, v = rng.normal(size=(S, A, K)).astype(np.float32), np.where(arrays.terminal, 0, rng.normal(size=S))

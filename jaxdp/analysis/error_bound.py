@@ -17,8 +17,8 @@ from jaxdp.methods.column_generation import price
 from jaxdp.models import checks, inputs, shortlist, terminal_values
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
+from jaxdp.models.planning import plan_for
 from jaxdp.models.policy import checked_policy
-from jaxdp.models.prepared import plan_for
 from jaxdp.numerics.arrays import is_traced, largest
 from jaxdp.numerics.autodiff import finite
 from jaxdp.numerics.memory import MAX_INDEX

@@ -16,8 +16,8 @@ from jaxdp.linear.sparse import keeping_factors
 from jaxdp.models import checks, inputs, shortlist
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
+from jaxdp.models.planning import is_plain, plain_plan, plan_for
 from jaxdp.models.policy import as_weights, normalised
-from jaxdp.models.prepared import is_plain, plain_plan, plan_for
 from jaxdp.numerics.arrays import first_largest, is_nonzero, select
 from jaxdp.numerics.autodiff import Pushforward, finite, implicit, transpose
 from jaxdp.numerics.memory import MAX_INDEX

@@ -95,11 +95,9 @@ class Backup(Record, ABC):
         return self.apply(q)[0]
 
     def choose(self, q: Float[Array, "S A"]) -> Chosen:
-        """All that backward induction needs of q. A row with NaN, or with no action, has a value of NaN."""
+        """All that backward induction needs of q. A row with +inf, or with no action, has no finite value."""
         value, policy = self.apply(q)
-        # A library's maximum may skip NaN. This is 0 for no action, and 2 for NaN.
-        kind = (2 * jnp.isnan(q).astype(jnp.int8) + (q > -jnp.inf)).max(1)
-        return Chosen(jnp.where(kind == 1, value, jnp.nan), policy, None, self.rounding(q, value))
+        return Chosen(value, policy, None, self.rounding(q, value))
 
     def choose_again(self, q: Array, policy: Array | None, log_policy: Array | None) -> tuple[Array, Array | None]:
         """What has the derivatives of the value and of `log_policy`, given what `choose` found."""

@@ -14,7 +14,7 @@ from jaxdp.models.discount import Discount, Survival
 from jaxdp.models.policy import Policy, policy_mean
 from jaxdp.models.prepared import Prepared, is_usable, prepare
 from jaxdp.models.tabular import at_successors
-from jaxdp.numerics.arrays import is_float, is_nonzero, pick, roundoff, take
+from jaxdp.numerics.arrays import is_float, is_nonzero, pick, roundoff, take, unfused
 from jaxdp.numerics.autodiff import finite, guarded
 from jaxdp.numerics.batching import in_64_bits
 from jaxdp.plan import Plan
@@ -113,7 +113,7 @@ class Risky(Backup):
         self, prepared: Prepared, gamma: Array, v: Array, rows: Outcomes, action: Array
     ) -> tuple[Rows, Rows]:
         prob, next_state, surprise, gamma = _lottery(prepared, gamma, rows, action)
-        return prob, surprise + gamma * at_successors(self._arriving(v), next_state)
+        return prob, surprise + unfused(gamma * at_successors(self._arriving(v), next_state))
 
     def reward_error(self, prepared: Prepared) -> Array | None:
         return self.surprise_error

@@ -81,28 +81,31 @@ def _sides(prob: Rows, x: Rows, mass: Array) -> Array:
     """The sign of x less its quantile, which is the least outcome with this much probability at or below it.
 
     Each pass halves a range that holds the quantile, and moves its ends in to outcomes. That takes about log2(K)
-    passes, which on a CPU are several times as fast as a sort.
+    passes, which on a CPU are faster than a sort.
     """
-    low, high = jnp.where(prob > 0, x, jnp.inf).min(-1), jnp.where(prob > 0, x, -jnp.inf).max(-1)
+
+    def ends() -> tuple[Array, Array]:
+        return jnp.where(prob > 0, x, jnp.inf).min(-1), jnp.where(prob > 0, x, -jnp.inf).max(-1)
 
     def search(_: Array) -> Array:
+        low, high = ends()
         possible = jnp.where(prob > 0, x, high[:, None])
 
-        def halve(ends: tuple[Array, Array]) -> tuple[Array, Array]:
-            low, high = ends
+        def halve(last: tuple[Array, Array]) -> tuple[Array, Array]:
+            low, high = last
             middle = low / 2 + high / 2
             left = possible <= jnp.where((low < middle) & (middle < high), middle, low)[:, None]
             parts = jnp.where(left, prob, 0), jnp.where(left, possible, -jnp.inf), jnp.where(left, jnp.inf, possible)
             starts = tuple(np.array(start, x.dtype) for start in (0, -np.inf, np.inf))
-            held, last, following = lax.reduce(parts, starts, _sum_max_min, (1,))
+            held, preceding, following = lax.reduce(parts, starts, _sum_max_min, (1,))
             enough = (held >= mass) | ~(low < high)
-            return jnp.where(enough, low, following), jnp.where(enough, last, high)
+            return jnp.where(enough, low, following), jnp.where(enough, preceding, high)
 
-        quantile = loop.iterate(halve, (low, high), until=lambda ends: ~(ends[0] < ends[1]).any())[0][:, None]
+        quantile = loop.iterate(halve, (low, high), until=lambda last: ~jnp.less(*last).any())[0][:, None]
         return (x > quantile).astype(jnp.int8) - (x < quantile)
 
     # In a branch, x is read from memory. Computed twice, it could round differently and miss its own quantile.
-    return loop.when((low < high).any(), search, jnp.zeros(x.shape, jnp.int8))
+    return loop.when(jnp.less(*ends()).any(), search, jnp.zeros(x.shape, jnp.int8))
 
 
 def _sum_max_min(a: tuple, b: tuple) -> tuple:

@@ -12,7 +12,7 @@ from jaxdp.induction import backward
 from jaxdp.induction.horizon import Given
 from jaxdp.models import inputs, shortlist, terminal_values
 from jaxdp.models.base import Model
-from jaxdp.models.prepared import plan_for
+from jaxdp.models.planning import plan_for
 from jaxdp.models.timeline import Timeline
 from jaxdp.numerics.arrays import is_traced
 from jaxdp.numerics.memory import require_memory

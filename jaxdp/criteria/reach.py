@@ -15,7 +15,7 @@ from jaxdp.methods.problem import Blame, Cause
 from jaxdp.models import checks, inputs
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
-from jaxdp.models.prepared import is_plain, plain_plan, plan_for
+from jaxdp.models.planning import is_plain, plain_plan, plan_for
 from jaxdp.numerics.arrays import eagerly_if_concrete
 from jaxdp.solvers import call
 from jaxdp.solvers.call import Options

@@ -1,7 +1,7 @@
 """Whether every policy's discounted visits stay finite, where some discounts exceed 1.
 
-They do if and only if some positive vector W has survival * E[W(s')] < W(s) in every pair (Seneta, 1981, theorem 1.6,
-for one policy). The greatest expected visits are such a vector, so policy iteration looks for them, with a reward of 1.
+They do if and only if some positive vector W has survival * E[W(s')] < W(s) in every pair. The greatest expected
+visits are such a vector, so policy iteration looks for them, with a reward of 1.
 """
 
 import jax.numpy as jnp

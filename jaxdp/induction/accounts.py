@@ -23,7 +23,7 @@ class Account(NamedTuple):
     own_rounding: Array
     """That of the rewards and of combining the actions."""
     bad: Array
-    """Minus the first state whose value is NaN, or -inf."""
+    """Minus the first state with no finite value, or else -inf."""
     noise: Array
     """The greatest `reward_error`."""
     growth: Array
@@ -46,7 +46,7 @@ class Account(NamedTuple):
         return jnp.append(self.size_less(self.shift), last_size)[1:] * jnp.maximum(self.growth, 1)
 
     def bad_state(self, last_size: Array) -> Array:
-        """The first with bad input, or -1. Near overflow, NaN may have that cause instead."""
+        """The first with bad input, or -1. After values that are near overflow, that is the likelier cause."""
         bad = (self.bad > -jnp.inf) & (self.before(last_size) < jnp.finfo(last_size.dtype).max / 16)
         return jnp.where(bad, -self.bad, -1).astype(jnp.int32)
 
@@ -58,7 +58,7 @@ def of_step(now: Prepared, backup: Backup, gamma: Array, value: Array, choice: C
         "depth": -value,
         "height": value,
         "own_rounding": jnp.where(jnp.isfinite(choice.value), choice.rounding, jnp.inf),
-        "bad": jnp.where(jnp.isnan(choice.value), -states, -jnp.inf),
+        "bad": jnp.where(jnp.isfinite(choice.value), -jnp.inf, -states),
     }
     if (error := backup.reward_error(now)) is not None:
         by_state["own_rounding"] += 2 * finite(error).max(1)

@@ -2,7 +2,6 @@
 
 import dataclasses
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,13 +10,11 @@ from jaxdp import plan
 from jaxdp.backups.base import Backup, ruled_out
 from jaxdp.induction import accounts, derivative
 from jaxdp.induction.accounts import Account
-from jaxdp.induction.horizon import Given, Horizon, Stage, Step, Values, own_discount, rewards_of
+from jaxdp.induction.horizon import Given, Horizon, Stage, Step, Values, dead_ends, own_discount, rewards_of
 from jaxdp.methods.problem import Blame, Cause
 from jaxdp.models import shortlist
 from jaxdp.models.discount import Discount, Survival
-from jaxdp.models.prepared import Prepared
 from jaxdp.models.timeline import Timeline
-from jaxdp.numerics import loop
 from jaxdp.numerics.arrays import first_largest, largest, two_sum
 from jaxdp.numerics.autodiff import finite, implicit
 from jaxdp.numerics.sharding import compiled
@@ -49,7 +46,7 @@ def run(
     )
     valid &= (bad_state < 0).all() & ~account.invalid.any()
     if not horizon:
-        valid &= (stage := problem.stage(problem.timeline.model, None)).valid & stage.prepared.valid()
+        valid &= problem.stage(problem.timeline.model, problem.timeline.checked).valid
     by_state = partial(_error_by_state, problem, horizon) if _may_overstate_growth(problem) else None
     bound, accurate = accounts.bound(account, largest(end.centred), end.offset, by_state)
     ok = valid & accurate
@@ -78,13 +75,16 @@ def _step(
         now = shortlist.greedy(now.whole._with(_survival=survival), shortlist.searchable(marked), gamma)
         survival = None
     now, future, mass = problem.with_future(now, backup, survival, gamma * later.centred)
-    (bad_row, bad_reward, _), R = now.faults(), rewards_of(now, rewards)
+    R = rewards_of(now, rewards)
     q, dead = R + future, None
     if later.dead is not None:
-        doomed, dead = _dead_ends(now, backup, R, later.dead & (gamma > 0))
+        doomed, dead = dead_ends(now, backup, R, later.dead & (gamma > 0))
         q = ruled_out(q, doomed, dead)
-    # Bad input is marked by NaN, so that it needs no pass of its own.
-    choice = backup.choose(jnp.where(bad_row | bad_reward | ~(R < jnp.inf), jnp.nan, q))
+    if problem.timeline.stacked or now.shortlist or now.survival or rewards is not None:
+        # Bad input is marked by +inf, so that it needs no pass of its own. A library's maximum could skip NaN.
+        bad_row, bad_reward, _ = now.faults()
+        q = jnp.where(bad_row | bad_reward | ~(R < jnp.inf), jnp.inf, q)
+    choice = backup.choose(q)
     value = finite(choice.value) + (0 if own is None else own)
     now = now if rewards is None else now._replace(reward_error=None)
     account = accounts.of_step(now, backup, gamma, value, choice, valid & in_range)
@@ -100,16 +100,6 @@ def _step(
     actions = None if choice.policy is None else shortlist.taken(now, choice.policy)
     found = Step(value, offset, advantage, choice.log_policy, mass), actions, dead, jnp.stack(account)
     return (Values(value, offset, dead), offset_low), found
-
-
-def _dead_ends(now: Prepared, backup: Backup, R: Array, dead_later: Array) -> tuple[Array, Array]:
-    """The pairs that can lead to a state worth -inf, and the states that have no other."""
-
-    def search(_: Any) -> tuple[Array, Array]:
-        doomed = now.live & now.can_enter(dead_later)
-        return doomed, backup.dead_ends(R, doomed)
-
-    return loop.when(dead_later.any(), search, (jnp.zeros(R.shape, bool), jnp.zeros_like(dead_later)))
 
 
 def _may_overstate_growth(problem: Horizon) -> bool:

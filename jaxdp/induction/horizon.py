@@ -1,6 +1,6 @@
 """A problem with a last step, and what its two passes share."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,6 +13,7 @@ from jaxdp.models.base import Model, RowSums
 from jaxdp.models.discount import Discount, Survival
 from jaxdp.models.prepared import Prepared
 from jaxdp.models.timeline import Timeline
+from jaxdp.numerics import loop
 from jaxdp.numerics.arrays import extremes
 from jaxdp.numerics.autodiff import finite, standing_for
 
@@ -53,6 +54,8 @@ class Horizon(NamedTuple):
         prepared, backup = self.backup.prepare(model, checked, self.plan)
         (backup, valid), paid = backup.bind(prepared), self.given.terminal_value
         own = None if paid is None else terminal_values.own(model, paid)
+        if not (self.timeline.stacked or prepared.shortlist):
+            valid &= prepared.valid()
         return Stage(prepared, backup, valid & terminal_values.valid(model, paid), own)
 
     def at_the_end(self) -> "Values":
@@ -83,6 +86,7 @@ class Stage(NamedTuple):
     prepared: Prepared
     backup: Backup
     valid: Array
+    """Whether all is valid that is not left for each step to check."""
     own: Array | None
     """What its terminal states are worth."""
 
@@ -119,3 +123,13 @@ def rewards_of(now: Prepared, given: Array | None) -> Array:
     if given is None:
         return now.R
     return jnp.where(now.live, given.astype(now.R.dtype), jnp.where(now.terminal[:, None], 0, -jnp.inf))
+
+
+def dead_ends(now: Prepared, backup: Backup, R: Array, dead_later: Array) -> tuple[Array, Array]:
+    """The pairs that can lead to a state worth -inf, and the states that have no other."""
+
+    def search(_: Any) -> tuple[Array, Array]:
+        doomed = now.live & now.can_enter(dead_later)
+        return doomed, backup.dead_ends(R, doomed)
+
+    return loop.when(dead_later.any(), search, (jnp.zeros(R.shape, bool), jnp.zeros_like(dead_later)))

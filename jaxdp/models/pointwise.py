@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxdp.models.functions import Function
 from jaxdp.models.program import Program, Step, Type, as_traced, bind
-from jaxdp.numerics.arrays import first_largest, is_float, select
+from jaxdp.numerics.arrays import first_largest, is_float, select, unfused
 from jaxdp.numerics.autodiff import guarded_entries
 
 
@@ -61,7 +61,7 @@ def _rounding_products(step: Step, operands: list[Any]) -> list[Array]:
     """
     results = bind(step, operands, _rounding_products)
     if step.name in ("mul", "div", "square", "integer_pow") and is_float(step.results[0]):
-        return [jnp.where(x == x, x, jnp.nan) for x in results]
+        return list(map(unfused, results))
     return results
 
 

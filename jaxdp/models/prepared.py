@@ -11,12 +11,11 @@ from jaxtyping import Bool, Float, Int
 
 from jaxdp import plan as plans
 from jaxdp.models.base import Differences, Map, Model, RowSums, row_sums
-from jaxdp.models.discount import Discount, Survival
+from jaxdp.models.discount import Survival
 from jaxdp.models.evaluation import without_noise
 from jaxdp.models.inputs import SUM_TOLERANCE
-from jaxdp.numerics.arrays import is_nonzero, is_spread, is_traced, least_payment, roundoff, take
+from jaxdp.numerics.arrays import is_nonzero, least_payment, roundoff, take
 from jaxdp.numerics.autodiff import finite, guarded, overwrite, transpose
-from jaxdp.numerics.host import has_host, inside_jit
 from jaxdp.numerics.loop import when
 from jaxdp.plan import Plan
 
@@ -182,25 +181,6 @@ class Prepared(NamedTuple):
 def is_usable(mass: Array) -> Array:
     """Whether a row can be divided by its sum safely. That takes in every valid row."""
     return (mass > 0.5) & (mass < 2)
-
-
-def plan_for(model: Model, discount: Discount | None = None, **options: bool) -> Plan:
-    """The plan at this discount, or else at any. The options are those of `plan.for_horizon`."""
-    general = plans.choose(model.n_states, model._structure, model._band.width if model._band else None)
-    if discount is None or not discount.known_complement:
-        return general
-    return plans.for_horizon(general, 1 / discount.known_complement, model.dtype, **options)
-
-
-def is_plain(*arguments: Any) -> bool:
-    """Whether a call with these arguments is outside every transform."""
-    return not (is_traced(arguments) or inside_jit())
-
-
-def plain_plan(model: Model) -> Plan:
-    """The plan of a plain call, whose programs serve every discount. `prepare` rules the host out for some models."""
-    host = has_host() and not is_spread(model)
-    return dataclasses.replace(plan_for(model), host=host)
 
 
 def prepare(model: Model, checked: RowSums | None = None, plan: Plan = plans.ONE_BACKUP) -> Prepared:

@@ -200,6 +200,11 @@ def irregular(like: Array) -> Array:
     return ((index ^ (index >> 15)) * jnp.uint32(2246822519)).astype(like.dtype) / 2.0**31 - 1
 
 
+def unfused(product: Array) -> Array:
+    """The same numbers, rounded before any sum that follows. The compiler would fuse the two in some kernels only."""
+    return jnp.where(product == product, product, jnp.nan)
+
+
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     """`a + b` and the exact error of that addition (Knuth)."""
     total = a + b

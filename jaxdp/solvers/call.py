@@ -17,7 +17,7 @@ from jaxdp.methods.problem import Blame, Limits, Problem
 from jaxdp.models import checks, inputs, terminal_values
 from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount
-from jaxdp.models.prepared import is_plain, plain_plan, plan_for
+from jaxdp.models.planning import is_plain, plain_plan, plan_for
 from jaxdp.models.shortlist import shortlists
 from jaxdp.numerics.arrays import is_float, is_traced
 from jaxdp.numerics.memory import MAX_INDEX, require_memory

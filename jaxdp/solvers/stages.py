@@ -110,9 +110,8 @@ def _problem(call: Call) -> tuple[Problem, Limits, Array]:
     backup, allowed = backup.bind(prepared)
     valid &= terminal_values.valid(model, call.terminal_value)
     # A search checks the model as it makes its first backup.
-    valid &= (
-        allowed if (call.checked and not prepared.survival) or backup.searches(prepared) else allowed & prepared.valid()
-    )
+    checked = (call.checked and not prepared.survival) or backup.searches(prepared)
+    valid &= allowed if checked else allowed & prepared.valid()
     tol, *counts = lax.stop_gradient(call.limits)
     counts = jax.tree.map(lambda x: jnp.asarray(x, jnp.int32), counts)
     if tol is not None:  # Even an infinite tolerance asks for a finite bound.
