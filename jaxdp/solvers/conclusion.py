@@ -73,10 +73,9 @@ def _of_every_action(problem: Problem, root: Root) -> Array:
 def _judge(problem: Problem, limits: Limits, estimate: Estimate, answer: Array, valid: Array) -> tuple[Array, ...]:
     """The status, the bound to report, and whether the answer is finite."""
     size, acceptable = _size_and_acceptable_error(problem, estimate.policy, answer)
-    if (stakes := problem.stakes(estimate)) is not None:
-        repeats = jnp.where(problem.episodic, len(answer), problem.horizon)
-        acceptable = jnp.maximum(acceptable, plan.ACCEPTABLE_CANCELLED * repeats * stakes)
     steps = jnp.where(problem.episodic, len(answer), problem.horizon)
+    if (stakes := problem.stakes(estimate)) is not None:
+        acceptable = jnp.maximum(acceptable, plan.ACCEPTABLE_CANCELLED * steps * stakes)
     bound = bounds.rounded_up(estimate.bound, jnp.where(size > 0, steps, 0))
     success = ~estimate.cut_short & (bound <= acceptable) if limits.tol is None else bound <= limits.tol
     success &= (bound < jnp.inf) & (size < jnp.inf)
