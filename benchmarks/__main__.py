@@ -24,8 +24,8 @@ def main() -> int:
     )
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the size of every model")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--no-peers", action="store_true", help="time jaxdp alone")
-    parser.add_argument("--limit", type=float, default=20.0, help="the most seconds for one call of a peer")
+    parser.add_argument("--no-peers", action="store_true", help="time jaxdp beside the loop alone")
+    parser.add_argument("--limit", type=float, default=6.0, help="the most seconds for one call of a rival")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     args = parser.parse_args()
     known = extras.EXTRAS if args.extras else workloads

@@ -8,10 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import markdown, ours, peers
+from benchmarks import markdown, ours, peers, rival
 from benchmarks.markdown import ratio, seconds, size, target
 from benchmarks.measure import Row, isolated, stream
 from benchmarks.workloads import WORKLOADS
+
+_HEADER = ["Workload", "jaxdp", "Outside jit", "The loop", "Ratio", "Fastest peer", "Its time", "Ratio", "Target"]
+_HEADER += ["Share of floor", "First call", "Working memory", "The loop's", "Target", "Peak memory"]
 
 
 def run(names: list[str], seed: int, scale: float, with_peers: bool, limit: float) -> dict[str, Row]:
@@ -21,7 +24,7 @@ def run(names: list[str], seed: int, scale: float, with_peers: bool, limit: floa
             print(f"{name}: jaxdp", file=sys.stderr)
             task_file = Path(folder, name) if with_peers else None
             try:
-                row = results[name] = isolated(ours.run, name, seed, scale, task_file) | {"peers": {}}
+                row = results[name] = isolated(ours.run, name, seed, scale, limit, task_file) | {"peers": {}}
             except (TimeoutError, ChildProcessError) as error:
                 results[name] = {"failure": str(error), "peers": {}}
                 continue
@@ -74,28 +77,25 @@ def _label(settings: Row) -> str:
 
 def _summary(name: str, row: Row, machine: Row) -> list[str]:
     if "failure" in row:
-        return [name, f"**failed**: {row['failure']}", *[""] * 9]
-    workload = WORKLOADS[name]
+        return [name, f"**failed**: {row['failure']}", *[""] * (len(_HEADER) - 2)]
+    goal = WORKLOADS[name].target
     timed = [(peer, trial) for peer, trials in row["peers"].items() for trial in trials if "time" in trial]
-    against = ["", "", "", f"{workload.target}x" if workload.target else ""]
+    against = ["", "", "", f"{goal}x" if goal else ""]
     if timed:
         peer, best = min(timed, key=lambda pair: pair[1]["time"])
         speedup = best["time"] / row["time"]
-        goal = target(against[3], speedup >= workload.target) if workload.target else ""
-        against = [f"{peer} {_label(best['settings'])}", seconds(best["time"]), ratio(speedup), goal]
+        met = target(against[3], speedup >= goal) if goal else ""
+        against = [f"{peer} {_label(best['settings'])}", seconds(best["time"]), ratio(speedup), met]
     floor = max(row["bytes"] / machine["bandwidth"], row["operations"] / machine["matrix_rate"])
-    peak = size(row["peak"])
-    if workload.memory_target:
-        peak += f" ({target('under ' + size(workload.memory_target), row['peak'] < workload.memory_target)})"
     share = f"{floor / row['time']:.1%} ({row['iterations']:.3g} passes)"
-    times = seconds(row["time"]), seconds(row.get("eager"))
-    return [name, *times, *against, share, seconds(row["first"]), peak, size(row["temp"])]
+    times = seconds(row["time"]), seconds(row.get("eager")), *rival.cells(row["loop"], row["time"])
+    allowed = 3 * row["loop"]["temp"] + row["model_bytes"]
+    memory = size(row["temp"]), size(row["loop"]["temp"]), target(size(allowed), row["temp"] <= allowed)
+    return [name, *times, *against, share, seconds(row["first"]), *memory, size(row["peak"])]
 
 
 def report(results: dict[str, Row], machine: Row) -> str:
-    header = ["Workload", "jaxdp", "Outside jit", "Fastest peer", "Its time", "Ratio", "Target"]
-    header += ["Share of floor", "First call", "Peak memory", "Temp memory"]
-    parts = [markdown.table(header, [_summary(name, row, machine) for name, row in results.items()])]
+    parts = [markdown.table(_HEADER, [_summary(name, row, machine) for name, row in results.items()])]
     rows = [
         [name, peer, "; ".join(map(_outcome, trials))]
         for name, row in results.items()

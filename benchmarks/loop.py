@@ -4,30 +4,50 @@ It has no checks, no rounding term and no derivatives.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+Mean = Callable[[Array | None], Callable[[Array], Array]]
+"""Gives the map from v to its mean at the next state: for a policy's actions, or with None for all."""
 
-def solve(next_state: Array | None, prob: Array, R: Array, gamma: float, tol: float, sweeps: int) -> Array:
-    """The optimal values, within `tol`. With no `next_state`, `prob` is a dense P."""
-    states = jnp.arange(len(R))
 
-    def expect(next_state: Array | None, prob: Array, v: Array) -> Array:
-        return prob @ v if next_state is None else (prob * v[next_state]).sum(-1)
+def solve(
+    mean: Mean, R: Array, gamma: float, tol: float, sweeps: int, weights: Array | None = None, most: float = jnp.inf
+) -> tuple[Array, Array]:
+    """The optimal values, or those of a policy's `weights`, and their error. It gives up after `most` rounds."""
 
-    def one_round(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def one_round(state: tuple[Array, ...]) -> tuple[Array, ...]:
         v = state[0] - state[0].mean()
-        q = R + gamma * expect(next_state, prob, v)
-        policy, backed_up = q.argmax(1), q.max(1)
+        q = R + gamma * mean(None)(v)
+        backed_up = q.max(1) if weights is None else (weights * q).sum(1)
         low, high = (gamma / (1 - gamma) * extreme(backed_up - v) for extreme in (jnp.min, jnp.max))
-        rows = None if next_state is None else next_state[states, policy], prob[states, policy]
-        reward = R[states, policy]
-        v = lax.fori_loop(0, sweeps, lambda _, v: reward + gamma * expect(*rows, v), backed_up)
-        return v, backed_up + (low + high) / 2, (high - low) / 2
+        policy = q.argmax(1)
+        reward, follow = R[jnp.arange(len(R)), policy], mean(policy)
+        v = lax.fori_loop(0, sweeps, lambda _, v: reward + gamma * follow(v), backed_up) if sweeps else backed_up
+        return v, backed_up + (low + high) / 2, (high - low) / 2, state[3] + 1
 
     zeros = jnp.zeros(len(R), R.dtype)
-    return lax.while_loop(lambda state: state[2] > tol, one_round, (zeros, zeros, jnp.array(jnp.inf, R.dtype)))[1]
+    start = zeros, zeros, jnp.array(jnp.inf, R.dtype), 0
+    return lax.while_loop(lambda state: (state[2] > tol) & (state[3] < most), one_round, start)[1:3]
+
+
+def stored(next_state: Array | None, prob: Array) -> Mean:
+    """With no `next_state`, `prob` is a dense P."""
+
+    def mean(policy: Array | None) -> Callable[[Array], Array]:
+        rows = ... if policy is None else (jnp.arange(len(prob)), policy)
+        if next_state is None:
+            return partial(jnp.matmul, prob[rows], precision="highest")
+        chances, successors = prob[rows], next_state[rows]
+        return lambda v: (chances * v[successors]).sum(-1)
+
+    return mean
+
+
+def by_operator(expect: Callable[[Array], Array]) -> Mean:
+    return lambda policy: expect if policy is None else lambda v: expect(v)[jnp.arange(len(v)), policy]
 
 
 def argmax_in_blocks(q: Callable[[Array | int, int], Array], n: int) -> Array:

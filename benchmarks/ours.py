@@ -1,21 +1,25 @@
 """jaxdp's side of a comparison."""
 
 import pickle
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
 import numpy as np
 
 import jaxdp
-from benchmarks import workloads
+from benchmarks import rival, workloads
 from benchmarks.measure import Row, median_time, peak_memory, reset_peak_memory, timed
 from benchmarks.peers import Task
 from benchmarks.workloads import Case
 
+# The loop may reserve this much. More could bring a small machine down.
+_LOOP_BYTES = 6e9
 
-def measure(case: Case) -> tuple[Row, jaxdp.Solution]:
-    """Times the jitted solver, whose traced model is checked again at every call."""
-    program, arguments = case.program()
+
+def measure(case: Case) -> tuple[Row, Callable[[], jaxdp.Solution]]:
+    """Times the jitted solver, whose traced model is checked again at every call. Also returns that call."""
+    program, arguments = case.program(), case.arguments
     reset_peak_memory()
     compiling, compiled = timed(lambda: program.lower(*arguments).compile())
 
@@ -34,7 +38,7 @@ def measure(case: Case) -> tuple[Row, jaxdp.Solution]:
         "states": case.model.n_states,
         "iterations": float(solution.iterations.mean()),
     }
-    return row, solution
+    return row, call
 
 
 def _least_work(case: Case, solution: jaxdp.Solution) -> Row:
@@ -51,10 +55,12 @@ def _least_work(case: Case, solution: jaxdp.Solution) -> Row:
     return {"bytes": n_bytes * (1 if case.batched else passes), "operations": 2 * pairs * terms * passes}
 
 
-def run(name: str, seed: int, scale: float, task_file: Path | None) -> Row:
-    """Measures a workload, and leaves the problem and its answer in a file for the peers."""
+def run(name: str, seed: int, scale: float, limit: float, task_file: Path | None) -> Row:
+    """Measures a workload beside the loop, and leaves the problem and its answer in a file for the peers."""
     case = workloads.build(name, seed, scale)
-    row, solution = measure(case)
+    row, call = measure(case)
+    solution = call()
+    row["time"], row["loop"] = rival.compare(case, workloads.WORKLOADS[name].sweeps, call, limit, _LOOP_BYTES)
 
     def eager() -> jaxdp.Solution:
         return jax.block_until_ready(jaxdp.solve(case.model, case.gamma, tol=case.tol))

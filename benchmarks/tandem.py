@@ -26,11 +26,11 @@ def run(scale: float) -> Row:
     mdp = jaxdp.problems.tandem(max(4, round(200 * scale**0.5)))
     tables = Tables(*jax.device_get((mdp.next_state, mdp.prob, mdp.R)), GAMMA, None)
     ours = jax.jit(lambda mdp: jaxdp.solve(mdp, GAMMA, tol=TOL).value)
-    by_hand = functools.partial(
-        jax.jit(loop.solve, static_argnums=(3, 4, 5)), mdp.next_state, mdp.prob, mdp.R, GAMMA, TOL
+    by_hand = jax.jit(
+        lambda mdp, m: loop.solve(loop.stored(mdp.next_state, mdp.prob), mdp.R, GAMMA, TOL, m)[0], static_argnums=1
     )
     calls = {"jit": lambda: ours(mdp), "plain": lambda: jaxdp.solve(mdp, GAMMA, tol=TOL).value}
-    calls |= {m: functools.partial(by_hand, m) for m in SWEEPS}
+    calls |= {m: functools.partial(by_hand, mdp, m) for m in SWEEPS}
     with contextlib.suppress(ImportError):
         calls[QUANTECON] = peers.quantecon(peers.Task(tables, TOL, None), method="pi").run
     solve, values = in_turn(calls, repeats=3)

@@ -55,7 +55,7 @@ def model(kind: str) -> jaxdp.Model:
 def _by_hand(gamma: float = 0.95, sweeps: int = 20) -> Callable[[jaxdp.Model], Array]:
     def solve(mdp: jaxdp.Model) -> Array:
         tables = (None, mdp.P) if isinstance(mdp, jaxdp.MDP) else (mdp.next_state, mdp.prob)
-        return loop.solve(*tables, mdp.R, gamma, 1e-3 * 0.1 / (1 - gamma), sweeps)
+        return loop.solve(loop.stored(*tables), mdp.R, gamma, 1e-3 * 0.1 / (1 - gamma), sweeps)[0]
 
     return solve
 

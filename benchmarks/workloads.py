@@ -32,15 +32,25 @@ class Case(NamedTuple):
     def batched(self) -> bool:
         return self.stacked or self.policy is not None or np.ndim(self.gamma) > 0
 
-    def program(self) -> tuple[Any, tuple]:
-        """The jitted default solver, and its arguments."""
-        swept = np.ndim(self.gamma) > 0
-        arguments = self.model, self.gamma if swept else None, self.policy, self.tol
-        return _program(None if swept else self.gamma, self.stacked, self.batched), arguments
+    @property
+    def arguments(self) -> tuple:
+        """What every side's program takes. A single discount stays a Python float inside, as in a user's function."""
+        return self.model, self.gamma if np.ndim(self.gamma) else None, self.policy, self.tol
+
+    def mapped(self, solve: Callable) -> Callable:
+        """`solve(model, gamma, policy, tol)` for each member, as a function of the `arguments`."""
+        return _mapped(solve, *self._form)
+
+    @property
+    def _form(self) -> tuple[float | None, bool, bool]:
+        return None if np.ndim(self.gamma) else self.gamma, self.stacked, self.batched
+
+    def program(self) -> Any:
+        """The jitted default solver."""
+        return _program(*self._form)
 
     def solve(self) -> jaxdp.Solution:
-        program, arguments = self.program()
-        return jax.block_until_ready(program(*arguments))
+        return jax.block_until_ready(self.program()(*self.arguments))
 
     def tables(self) -> Tables:
         model = self.model
@@ -51,17 +61,20 @@ class Case(NamedTuple):
         return Tables(model.next_state, model.prob, model.R, self.gamma, self.policy)
 
 
+def _mapped(solve: Callable, fixed_gamma: float | None, stacked: bool, batched: bool) -> Callable:
+    def one(model: jaxdp.Model, gamma: Array | None, policy: Array | None, tol: Array) -> Any:
+        return solve(model, fixed_gamma if gamma is None else gamma, policy, tol)
+
+    return jax.vmap(one, in_axes=(0 if stacked else None, 0, 0, None)) if batched else one
+
+
+def _by_default(model: jaxdp.Model, gamma: Array, policy: Array | None, tol: Array) -> jaxdp.Solution:
+    return jaxdp.solve(model, gamma, tol=tol) if policy is None else jaxdp.evaluate(model, policy, gamma, tol=tol)
+
+
 @functools.cache
-def _program(fixed_gamma: float | None, stacked: bool, batched: bool) -> Any:
-    """A single discount stays a Python float, as it would in a user's function."""
-
-    def one(model: jaxdp.Model, gamma: Array | None, policy: Array | None, tol: Array) -> jaxdp.Solution:
-        discount = fixed_gamma if gamma is None else gamma
-        if policy is None:
-            return jaxdp.solve(model, discount, tol=tol)
-        return jaxdp.evaluate(model, policy, discount, tol=tol)
-
-    return jax.jit(jax.vmap(one, in_axes=(0 if stacked else None, 0, 0, None)) if batched else one)
+def _program(*form: Any) -> Any:
+    return jax.jit(_mapped(_by_default, *form))
 
 
 def _dirichlet(seed: int, alpha: float, shape: tuple[int, ...]) -> Array:
@@ -128,8 +141,10 @@ class Workload(NamedTuple):
     """From a seed and a scale, which multiplies the number of transitions."""
     peers: dict[str, list[Row]]
     """The settings to try, the most promising first."""
+    sweeps: tuple[int, ...]
+    """The same for the hand-written loop."""
     target: float | None
-    memory_target: float | None = None
+    """Over the fastest peer. Every workload should also be level with the loop."""
 
 
 def _mpi(*ks: int) -> list[Row]:
@@ -153,26 +168,28 @@ _MDPAX_EVENTS = [
 ]
 
 WORKLOADS = {
-    "dense": Workload(_dense, {"quantecon": _dense_forms(_mpi(2, 5, 10) + _PI)}, 2),
-    "discount_sweep": Workload(_discount_sweep, {"quantecon": _dense_forms(_mpi(5, 2, 10) + _PI)}, 5, 500e6),
-    "policy_batch": Workload(_policy_batch, {"numpy": [{"method": "LU"}]}, 5, 500e6),
-    "many_small": Workload(_many_small, {"quantecon": _dense_forms(_PI) + _mpi(10, 30)}, 3),
-    "grid_sweep": Workload(_grid_sweep, {"quantecon": _dense_forms(_mpi(20) + _PI) + _mpi(10, 50)}, None),
+    "dense": Workload(_dense, {"quantecon": _dense_forms(_mpi(2, 5, 10) + _PI)}, (0, 2, 5), 1.7),
+    "discount_sweep": Workload(_discount_sweep, {"quantecon": _dense_forms(_mpi(5, 2, 10) + _PI)}, (0, 2, 5), 10),
+    "policy_batch": Workload(_policy_batch, {"numpy": [{"method": "LU"}]}, (0, 5), 10),
+    "many_small": Workload(_many_small, {"quantecon": _dense_forms(_PI) + _mpi(10, 30)}, (20, 10, 50, 0), 4),
+    "grid_sweep": Workload(_grid_sweep, {"quantecon": _dense_forms(_mpi(20) + _PI) + _mpi(10, 50)}, (0, 10, 30), None),
     "garnet": Workload(
         _garnet,
         {"quantecon": _mpi(10, 5, 20, 2), "mdpsolver": _mdpsolver(10, 100), "mdpax": _MDPAX_SPARSE},
+        (10, 5, 20),
         3,
     ),
     "grid": Workload(
         _grid,
         {"quantecon": _mpi(20, 10, 50) + _PI, "mdpsolver": _mdpsolver(100, 20), "mdpax": _MDPAX_SPARSE},
-        2,
+        (10, 20, 5, 50),
+        3,
     ),
     "queue": Workload(
-        _queue, {"quantecon": _PI + _mpi(1000), "mdpsolver": _mdpsolver(1000), "mdpax": _MDPAX_SPARSE}, 1.5
+        _queue, {"quantecon": _PI + _mpi(1000), "mdpsolver": _mdpsolver(1000), "mdpax": _MDPAX_SPARSE}, (1000, 100), 2
     ),
-    "perishable": Workload(functools.partial(_perishable, "factored"), {"mdpax": _MDPAX_EVENTS}, 100),
-    "perishable_events": Workload(functools.partial(_perishable, "events"), {"mdpax": _MDPAX_EVENTS}, 5),
+    "perishable": Workload(functools.partial(_perishable, "factored"), {"mdpax": _MDPAX_EVENTS}, (0, 5, 20), 100),
+    "perishable_events": Workload(functools.partial(_perishable, "events"), {"mdpax": _MDPAX_EVENTS}, (10, 5, 20), 5),
 }
 
 

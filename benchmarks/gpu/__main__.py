@@ -1,4 +1,4 @@
-"""Checks jaxdp's answers on a GPU, and times it beside textbook JAX. Exits with 1 if any step fails."""
+"""Checks jaxdp's answers on a GPU, and times it beside the hand-written loop. Exits with 1 if any step fails."""
 
 import argparse
 import sys
@@ -13,7 +13,7 @@ _PATIENCE = 90
 _HEADERS = {
     "answers": ["Answer", "Type", "Error against the host", "Bound"],
     "backups": ["Backup", "Type", "Model", "Time", "Copy bandwidth", "Share of it", "Target"],
-    "workloads": ["Workload", "Type", "Values", "jaxdp", "First call", "Value iteration", "Policy iteration"],
+    "workloads": ["Workload", "Type", "Values", "jaxdp", "First call", "The loop", "Ratio"],
 }
 
 

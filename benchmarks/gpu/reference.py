@@ -1,8 +1,11 @@
-"""Answers in float64 on the host, by policy iteration with NumPy's and SciPy's direct solvers."""
+"""Checks that share nothing with jaxdp: policy iteration by NumPy and SciPy, and a residual for larger models."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 import scipy.sparse.linalg
+from jax import Array
 
 from benchmarks.tables import Tables
 
@@ -40,3 +43,16 @@ def _optimum(one: Tables) -> tuple[np.ndarray, np.ndarray]:
         if not better.any():
             return value, policy
         policy = np.where(better, q.argmax(1), policy)
+
+
+@jax.jit
+def residuals(tables: Tables, value: Array) -> Array:
+    """The largest Bellman residual of each member, taken on the device."""
+
+    def residual(one: Tables, v: Array) -> Array:
+        dense = one.next_state is None
+        mean = jnp.matmul(one.prob, v, precision="highest") if dense else (one.prob * v[one.next_state]).sum(-1)
+        q = one.R + one.gamma * mean
+        return jnp.abs((q.max(1) if one.policy is None else (one.policy * q).sum(1)) - v).max()
+
+    return (jax.vmap(residual, (tables.axes, 0)) if 0 in tables.axes else residual)(tables, value)

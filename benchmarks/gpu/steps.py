@@ -10,14 +10,13 @@ import numpy as np
 from jax import Array
 
 import jaxdp
-from benchmarks import machine
-from benchmarks.gpu import reference, textbook
-from benchmarks.markdown import ratio, seconds, size, target
-from benchmarks.measure import Row, median_time, timed
-from benchmarks.tables import Tables
+from benchmarks import machine, rival
+from benchmarks.gpu import reference
+from benchmarks.markdown import seconds, size, target
+from benchmarks.measure import Row, timed
 from benchmarks.workloads import WORKLOADS, Case
 
-_BASELINE_SECONDS = 3
+_LOOP_SECONDS = 3
 # The scale at which the host checks a workload in about a second, the scale for `--small`, and the scale for
 # each GB of device memory. Stored models take about a sixth of the memory, and those that a batch shares far
 # less. The slow chains and De Moor's model are sized by the time that they take.
@@ -115,49 +114,24 @@ def backup(name: str, small: bool) -> list[str]:
     return [size(stored), seconds(time), f"{size(copying)}/s", f"{share:.0%}", verdict]
 
 
-def _baseline(method: Callable, tables: Tables, tol: float, value: Array, ours: float, small: bool) -> str:
-    """Allows more and more steps, until the method finishes or would pass the time limit."""
-    try:
-        program = textbook.run.lower(method, tables, tol, 1).compile()
-        if (needs := program.memory_analysis().temp_size_in_bytes) > 0.6 * _memory():
-            return f"not run: needs {size(needs)}"
-        jax.block_until_ready(program(tables, tol, 1))
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        return "not run: out of memory"
-    most, limit = 2, _BASELINE_SECONDS / (30 if small else 1)
-    while True:
-        time, (found, steps, done) = timed(lambda n=most: jax.block_until_ready(program(tables, tol, n)))
-        if done.all():
-            error = jnp.abs(found - value).max()
-            _require(error <= 2 * tol, f"{method.__name__} differs by {error:.1e}")
-            return f"{seconds(time)} ({ratio(time / ours)})"
-        if time > limit / 2:
-            return f"over {seconds(time)} (over {ratio(time / ours)}): stopped after {steps.max()} steps"
-        most = min(int(most * min(30, limit / time)), 2**30)
-
-
 def workload(name: str, small: bool) -> list[str]:
     # Beyond 100 GB, a dense model would pass 2**31 entries.
     case = _checkable(name, small) if small else _build(name, _SCALES[name][2] * min(_memory() / 1e9, 100))
     first, solution = timed(case.solve)
     _require(solution.converged.all(), repr(solution))
-    value = solution.value
-    del solution
-    time, tables = median_time(case.solve), case.tables()
-    residual = textbook.residuals(tables, value).max()
+    residual, shape = reference.residuals(case.tables(), solution.value).max(), solution.value.shape
     _require(residual <= 2 * case.tol, f"the Bellman residual is {residual:.1e}")
-    methods = textbook.value_iteration, textbook.policy_iteration
-    baselines = [_baseline(method, tables, case.tol, value, time, small) for method in methods]
-    return [" x ".join(f"{n:,}" for n in value.shape), seconds(time), seconds(first), *baselines]
+    del solution
+    sweeps = WORKLOADS[name].sweeps[: 1 if small else None]
+    time, by_hand = rival.compare(case, sweeps, case.solve, _LOOP_SECONDS, 0.6 * _memory())
+    return [" x ".join(f"{n:,}" for n in shape), seconds(time), seconds(first), *rival.cells(by_hand, time)]
 
 
 def plan(small: bool) -> list[Step]:
     """Compiling takes most of the time. So the small setting has few programs, and uses them twice."""
     names = ["many_small", "garnet"] if small else list(_SCALES)
     in_float32 = [] if small else ["discount_sweep", "policy_batch", "many_small", "garnet", "queue"]
-    # The other workloads are checked at full size, by their residuals and against the baselines.
+    # The other workloads are checked at full size, by their residuals and against the loop.
     in_float64 = names if small else ["discount_sweep", "garnet", "queue", "perishable"]
     return [
         *(Step("answers", name, "float32", answer) for name in in_float32),
