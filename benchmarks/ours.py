@@ -11,19 +11,19 @@ import jaxdp
 from benchmarks import rival, workloads
 from benchmarks.measure import Row, median_time, peak_memory, reset_peak_memory, timed
 from benchmarks.peers import Task
-from benchmarks.workloads import Case
+from benchmarks.workloads import Answer, Case
 
 # The loop may reserve this much. More could bring a small machine down.
 _LOOP_BYTES = 6e9
 
 
-def measure(case: Case) -> tuple[Row, Callable[[], jaxdp.Solution]]:
+def measure(case: Case) -> tuple[Row, Callable[[], Answer]]:
     """Times the jitted solver, whose traced model is checked again at every call. Also returns that call."""
     program, arguments = case.program(), case.arguments
     reset_peak_memory()
     compiling, compiled = timed(lambda: program.lower(*arguments).compile())
 
-    def call() -> jaxdp.Solution:
+    def call() -> Answer:
         return jax.block_until_ready(compiled(*arguments))
 
     running, solution = timed(call)
@@ -41,7 +41,7 @@ def measure(case: Case) -> tuple[Row, Callable[[], jaxdp.Solution]]:
     return row, call
 
 
-def _least_work(case: Case, solution: jaxdp.Solution) -> Row:
+def _least_work(case: Case, solution: Answer) -> Row:
     """One whole pass over the model for each iteration of each member. Sweeps of a policy count as free."""
     model, passes = case.model, int(solution.iterations.sum())
     pairs = model.n_states * model.n_actions

@@ -12,7 +12,7 @@ import jaxdp
 from benchmarks import loop
 from benchmarks.markdown import ratio, seconds, size
 from benchmarks.measure import Row, in_turn, timed
-from benchmarks.workloads import Case
+from benchmarks.workloads import Answer, Case
 
 # A setting that takes this many times the best so far is no contender, whatever the noise.
 _BEHIND = 1.5
@@ -64,7 +64,7 @@ def _trial(case: Case, sweeps: int, value: Array, limit: float, room: float) -> 
 
 
 def compare(
-    case: Case, candidates: Sequence[int], ours: Callable[[], jaxdp.Solution], limit: float, room: float
+    case: Case, candidates: Sequence[int], ours: Callable[[], Answer], limit: float, room: float
 ) -> tuple[float, Row]:
     """Our time and the loop's row, from calls in turn. The loop has `limit` seconds, and `room` bytes.
 

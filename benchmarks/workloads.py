@@ -16,6 +16,16 @@ from benchmarks.tables import Tables
 from jaxdp import problems
 
 
+class Answer(NamedTuple):
+    """What is asked of a jitted solve. No rival returns a table of action values either."""
+
+    value: Array
+    policy: Array | None
+    error_bound: Array
+    iterations: Array
+    converged: Array
+
+
 class Case(NamedTuple):
     """One solve, or a batch over the discount, the policy or the model."""
 
@@ -49,7 +59,7 @@ class Case(NamedTuple):
         """The jitted default solver."""
         return _program(*self._form)
 
-    def solve(self) -> jaxdp.Solution:
+    def solve(self) -> Answer:
         return jax.block_until_ready(self.program()(*self.arguments))
 
     def tables(self) -> Tables:
@@ -68,8 +78,11 @@ def _mapped(solve: Callable, fixed_gamma: float | None, stacked: bool, batched: 
     return jax.vmap(one, in_axes=(0 if stacked else None, 0, 0, None)) if batched else one
 
 
-def _by_default(model: jaxdp.Model, gamma: Array, policy: Array | None, tol: Array) -> jaxdp.Solution:
-    return jaxdp.solve(model, gamma, tol=tol) if policy is None else jaxdp.evaluate(model, policy, gamma, tol=tol)
+def _by_default(model: jaxdp.Model, gamma: Array, policy: Array | None, tol: Array) -> Answer:
+    found = jaxdp.solve(model, gamma, tol=tol) if policy is None else jaxdp.evaluate(model, policy, gamma, tol=tol)
+    return Answer(
+        found.value, found.policy if policy is None else None, found.error_bound, found.iterations, found.converged
+    )
 
 
 @functools.cache

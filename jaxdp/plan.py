@@ -80,6 +80,21 @@ TOL_SHARE = 1 / 2
 HEADROOM = 16
 """How far below the accuracy that is promised an error must be, if it is only an estimate."""
 
+
+class Stride(NamedTuple):
+    """How many steps go between two tests of convergence. On an accelerator, each test waits for the host."""
+
+    cpu: int
+    accelerator: int
+
+
+LIGHT_STRIDE = 8
+"""An accelerator's stride for sweeps that may take no longer than that wait."""
+KRYLOV_STRIDE = 4
+"""The same for steps of BiCGStab, which have two products each."""
+HEAVY_STRIDE = 2
+"""The same for steps so dear, and so few, that more to spare would cost more than the waits."""
+
 # Sizes
 
 MATRIX_STATES = 256
@@ -96,6 +111,10 @@ ROW_BLOCK_ENTRIES = 2**20
 """How many outcomes a risk measure takes at a time. It makes several passes, over a few copies."""
 MOST_BORDER = 16
 """The most states to set aside from a band. Each costs one more banded solve in every factorisation."""
+GATHERED_ENTRIES = 2**18
+"""How many entries of a matrix a CPU gathers at a time, so that they are still in cache when it multiplies them."""
+SHORT_ROW = 32
+"""Up to this length, adding a row up as it is computed beats storing it for a vectorised sum."""
 CPU_CHUNK_BYTES = 2**23
 """A CPU is fastest while the part of a batch that it works on stays in cache."""
 ACCELERATOR_CHUNK_BYTES = 2**30
@@ -116,6 +135,14 @@ def widest_band(n_states: int) -> int:
 def block_size(n: int) -> int:
     """How many of n states to eliminate at once. A large matrix needs a wide product to hide the cost of reading it."""
     return 1 if n <= 64 else 32 if n <= 1024 else 256
+
+
+ELIMINATED_STATES = 16
+"""On an accelerator, eliminating more states than this one by one takes more launches than squaring their matrix."""
+SQUARED_STATES = 512
+"""The most states whose matrix it squares. Past this, a product takes longer than its launch."""
+SQUARING_STRIDE = 4
+"""The squarings between two tests. A discounted chain takes 10 to 24."""
 
 
 def choose(n_states: int, structure: Structure, bandwidth: int | None) -> Plan:
@@ -179,7 +206,7 @@ MOST_BACKUPS = 100_000
 """The budget of a method that the user chose. If it has not finished by then, it never will in good time."""
 REGULARISED_ROUNDS = 5
 """A soft policy changes in every round, so after a few its sweeps lose to policy iteration's quadratic convergence."""
-SHARED_BACKUPS = 6
+SHARED_BACKUPS = 4
 """How many backups a batch of discounts shares at the start. They cost less than one round of the batch."""
 DAMPING = 0.875
 """The share of each sweep that is taken where a periodic chain would otherwise go round for ever."""
@@ -199,6 +226,11 @@ SWEEP_NOISE = 256
 """In roundoffs, the most noise that each sweep of a correction is seen to add."""
 
 
+def contenders(n_states: int, n_actions: int, structure: Structure) -> int:
+    """How many pairs a head start reads, or 0 for none. They must be a small part of a matrix that is dear to read."""
+    return 5 * n_states // 4 if structure.dense and n_actions >= 4 and n_states**2 * n_actions >= 2**20 else 0
+
+
 def useful_change(changing: Any) -> Any:
     """As a share of the span, the change at which sweeps stop while this share of the policy is still changing."""
     return changing**0.5 / 4
@@ -212,8 +244,7 @@ def typical_accuracy(u: float) -> float:
 class Schedule(NamedTuple):
     """How many sweeps evaluate one policy in modified policy iteration."""
 
-    stride: int
-    """Between two tests of convergence."""
+    stride: Stride
     fewest: int
     most: int
     """While the policy is still changing."""
@@ -222,12 +253,12 @@ class Schedule(NamedTuple):
 def sweep_schedule(plan: Plan, n_states: int, n_actions: int, structure: Structure, restricted: bool) -> Schedule:
     """Evaluating a policy closely is wasted while it still changes, but so is a backup for only a sweep or two."""
     if not restricted:  # Each sweep reads the whole model, and can improve the policy as it goes.
-        return Schedule(1, plan.sweep_budget, plan.sweep_budget)
+        return Schedule(Stride(1, HEAVY_STRIDE if structure.dense else 4), plan.sweep_budget, plan.sweep_budget)
     # A backup costs A sweeps, and copying long rows as much again. A test costs as much as a sweep of short rows,
     # or several of a tiny chain.
     terms = min(structure.terms, 10) if structure.after_states else structure.terms
     fewest, most = (n_actions // 3, 3 * n_actions) if terms <= 10 else (2 * n_actions, 8 * n_actions)
-    stride = 16 if n_states * terms <= 1024 else 4 if terms <= 64 else 1
+    stride = Stride(16, 16) if n_states * terms <= 1024 else Stride(4, LIGHT_STRIDE) if terms <= 64 else Stride(1, 4)
     return Schedule(stride, fewest, min(most, plan.sweep_budget))
 
 
@@ -286,7 +317,7 @@ def climbs(structure: Structure) -> bool:
 
 def shortlist_schedule(plan: Plan) -> Schedule:
     """The schedule where a backup, full or local, costs some tens of sweeps."""
-    return Schedule(8, 16, min(64, plan.sweep_budget))
+    return Schedule(Stride(8, 8), 16, min(64, plan.sweep_budget))
 
 
 # Policy iteration

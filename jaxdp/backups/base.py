@@ -11,7 +11,7 @@ from jaxdp.models.base import Model, RowSums
 from jaxdp.models.discount import Discount
 from jaxdp.models.policy import Policy, as_weights, mean_size, policy_mean
 from jaxdp.models.prepared import Prepared, prepare
-from jaxdp.numerics.arrays import is_float, is_nonzero, pick, roundoff
+from jaxdp.numerics.arrays import is_float, is_nonzero, pick, roundoff, row_sum
 from jaxdp.numerics.records import Record
 from jaxdp.plan import Plan
 
@@ -118,7 +118,7 @@ class Backup(Record, ABC):
         policy = self.policy(q)
         if not is_float(policy):
             return jnp.zeros_like(value)
-        terms = (policy > 0).sum(1).astype(q.dtype)
+        terms = row_sum((policy > 0).astype(q.dtype))
         return roundoff(q.dtype) * ((terms + 4) * mean_size(q, policy) + terms * jnp.abs(value))
 
     def improve(self, advantage: Array, noise: Array, policy: Policy, doubt: Array) -> tuple[Policy, Array]:

@@ -10,7 +10,7 @@ from jaxdp.models import shortlist
 from jaxdp.models.base import Model, RowSums
 from jaxdp.models.policy import Policy
 from jaxdp.models.prepared import Prepared
-from jaxdp.numerics.arrays import first_largest, row_maxima
+from jaxdp.numerics.arrays import first_largest, row_max, row_maxima
 from jaxdp.plan import Plan
 
 
@@ -29,7 +29,10 @@ class Maximum(Backup):
     def apply(self, q: Array) -> tuple[Array, Policy]:
         return row_maxima(q)
 
+    def value(self, q: Array) -> Array:
+        return row_max(q)
+
     def sweep(self, advantage: Array, residual: Array, policy: Policy, future: Array) -> Array:
         """A sweep that has every action's future at hand may as well improve the policy. In a batch over
         discounts on a grid, that is twenty times as fast."""
-        return (advantage + future).max(1)
+        return self.value(advantage + future)

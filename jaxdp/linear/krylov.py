@@ -45,7 +45,7 @@ def _bicgstab(system: System, b: Array, target: Array, max_steps: Array) -> _Ste
 
     zeros = jnp.zeros_like(b)
     start = _Step(zeros, b, b, (shadow * b).sum(), zeros, jnp.ones((), b.dtype), jnp.int32(0))
-    return loop.iterate(step, start, finished)
+    return loop.iterate_in_strides(step, start, finished, plan.KRYLOV_STRIDE)
 
 
 class _Round(NamedTuple):

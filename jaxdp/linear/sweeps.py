@@ -20,7 +20,7 @@ def solve(system: System, b: Array, start: Array, target: Array, max_steps: Arra
     def finished(last: Attempt) -> Array:
         return last.within(plan.RESIDUAL_AIM, target) | (last.steps >= max_steps) | jnp.isnan(last.residual)
 
-    return loop.iterate(sweep, unsolved(start), finished)
+    return loop.iterate_in_strides(sweep, unsolved(start), finished, plan.LIGHT_STRIDE)
 
 
 def damped(system: System, residual: Array, count: Array) -> tuple[Array, Array, Array]:
@@ -37,7 +37,7 @@ def damped(system: System, residual: Array, count: Array) -> tuple[Array, Array,
 
     zeros = jnp.zeros_like(residual)
     start: tuple[Array, ...] = (jnp.zeros_like(count), zeros, residual, zeros)
-    _, x, left, total = loop.iterate(sweep, start, until=lambda state: state[0] >= count)
+    _, x, left, total = loop.iterate_in_strides(sweep, start, lambda state: state[0] >= count, plan.LIGHT_STRIDE)
     share = 1 / jnp.maximum(count, 1).astype(x.dtype)
     mean_left = x * (share / plan.DAMPING)  # The residuals add up to the whole move.
     size, mean_size = system.norms(left, mean_left)
@@ -53,5 +53,8 @@ def mixes(system: System, max_steps: Array) -> Array:
         x = system.centre(system.chain.discount.gamma * system.step(state[0]))
         return x, largest(x), state[2] + 1
 
+    def finished(state: tuple[Array, Array, Array]) -> Array:
+        return (state[1] <= level) | (state[2] >= max_steps)
+
     first = (start, jnp.ones((), start.dtype), jnp.int32(0))
-    return loop.iterate(sweep, first, until=lambda state: (state[1] <= level) | (state[2] >= max_steps))[1] <= level
+    return loop.iterate_in_strides(sweep, first, finished, plan.LIGHT_STRIDE)[1] <= level

@@ -13,7 +13,7 @@ from jaxdp.methods.log import Log
 from jaxdp.methods.problem import Blame, Cause, Estimate, Limits, Problem
 from jaxdp.models.base import Model
 from jaxdp.models.policy import Policy, mean_size
-from jaxdp.numerics.arrays import first_largest, is_float, maxima, roundoff, typical
+from jaxdp.numerics.arrays import first_largest, is_float, maxima, roundoff, row_sum, typical
 
 
 class Progress(NamedTuple):
@@ -39,8 +39,10 @@ class Progress(NamedTuple):
 
     def with_sweeps(self, sweeps: Array | int, old: Policy, new: Policy) -> "Progress":
         """Notes the sweeps of the `old` policy that led to the `new` one."""
-        moved = jnp.abs(new - old).sum(1) if is_float(new) else (new != old).astype(self.changing.dtype)
-        return self._replace(work=self.work + sweeps, changing=moved.mean())
+        if new is old:
+            return self._replace(work=self.work + sweeps)
+        moved = row_sum(jnp.abs(new - old)) if is_float(new) else (new != old).astype(self.changing.dtype)
+        return self._replace(work=self.work + sweeps, changing=row_sum(moved) / len(moved))
 
 
 class Iterate(NamedTuple):
@@ -59,6 +61,7 @@ class Setting(NamedTuple):
 
     limits: Limits
     init: Array | None
+    """Centred already."""
     progress: Progress
     active: Array
     shared: Model | None

@@ -12,6 +12,8 @@ from jaxdp.numerics import loop
 
 
 def step(problem: Problem, setting: Setting, last: Iterate) -> Iterate:
+    if not problem.backup.adapts:  # A given policy need not be carried from round to round.
+        last = last._replace(policy=problem.backup.policy(last.q))
     # Partial policy evaluation.
     values, sweeps = partial_evaluation.evaluate(problem, setting, last)
     # Policy improvement, which is one step of value iteration.

@@ -5,7 +5,7 @@ sweeps they run in float32, which halves the memory traffic. The bound comes fro
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,7 +18,7 @@ from jaxdp.models.policy import policy_mean
 from jaxdp.numerics import loop
 from jaxdp.numerics.arrays import extremes, is_float, roundoff
 
-Sweep = Callable[[Any, Array], Array]
+Sweep = Callable[[Array], Array]
 
 
 def evaluate(
@@ -32,14 +32,14 @@ def evaluate(
     sweep, start, restricted = _sweep(problem, setting, last, last.before + shift, scale)
     if setting.limits.sweeps is not None:
         count = setting.limits.sweeps - 1
-        return last.before + scale * lax.fori_loop(0, count, sweep, start), count
+        return last.before + scale * lax.fori_loop(0, count, lambda _, x: sweep(x), start), count
 
     S, A = last.q.shape
     schedule = schedule or plan.sweep_schedule(
         problem.prepared.plan, S, A, problem.prepared.model._structure, restricted
     )
     needed = _needed_width(problem, setting, last) / scale
-    correction, count = _sweep_enough(problem, schedule, sweep, start, needed, last.progress)
+    correction, count = _sweep_enough(problem, schedule, sweep, start, needed, last.progress, restricted)
     return last.before + scale * correction.astype(scale.dtype), count + A - 1  # A backup costs A sweeps.
 
 
@@ -52,23 +52,25 @@ def _sweep(problem: Problem, setting: Setting, last: Iterate, base: Array, scale
     model = chain.rows() if restricted else chain.prepared.model
     model = model if exact else shared or model._approximate()
     residual = ((last.values - base) / scale).astype(model.dtype)
+    gamma = chain.discount.gamma.astype(model.dtype)
     if restricted:
-        gamma, transition = chain.discount.gamma.astype(model.dtype), model._transition(transposed=False)
+        transition = model._transition(transposed=False)
 
         def whole_sweep(x: Array) -> Array:
             return residual + gamma * transition(x)
     else:
         advantage = ((last.q - base[:, None]) / scale).astype(model.dtype)
         policy = last.policy.astype(model.dtype) if is_float(last.policy) else last.policy
-        weight = chain.prepared.normalise(chain.discount.gamma).astype(model.dtype)
+        # The discount stays out of this table, so that a batch of discounts shares it.
+        weight = chain.prepared.normalise(jnp.ones((), scale.dtype)).astype(model.dtype)
 
         def whole_sweep(x: Array) -> Array:
-            future = jnp.where(weight > 0, weight * model._expect(x), 0)
+            future = jnp.where(weight > 0, weight * model._expect(gamma * x), 0)
             if exact:
                 return residual + policy_mean(future, policy)
             return problem.backup.sweep(advantage, residual, policy, future)
 
-    def sweep(_: Any, x: Array) -> Array:
+    def sweep(x: Array) -> Array:
         return whole_sweep(x) if problem.damping == 1 else x + problem.damping * (whole_sweep(x) - x)
 
     return sweep, residual, restricted
@@ -92,7 +94,13 @@ class _Stride(NamedTuple):
 
 
 def _sweep_enough(
-    problem: Problem, schedule: plan.Schedule, sweep: Sweep, start: Array, needed: Array, progress: Progress
+    problem: Problem,
+    schedule: plan.Schedule,
+    sweep: Sweep,
+    start: Array,
+    needed: Array,
+    progress: Progress,
+    restricted: bool,
 ) -> tuple[Array, Array]:
     """Sweeps until the change is what is `needed`, or is small beside what a changing policy will undo."""
     u, changing = roundoff(start.dtype), progress.changing
@@ -101,17 +109,20 @@ def _sweep_enough(
     most = jnp.where(changing > 0, schedule.most, settled)
 
     def stride(last: _Stride) -> _Stride:
-        new = lax.fori_loop(0, schedule.stride, sweep, last.correction)
+        length = loop.length(schedule.stride)
+        new = lax.fori_loop(0, length, lambda _, x: sweep(x), last.correction)
         low, high = extremes(new - last.correction)
         if problem.prepared.survival is not None:  # As in `bounds.span`.
             low, high = jnp.minimum(low, 0), jnp.maximum(high, 0)
         # The rounding of a long sum grows with any constant that the correction picks up.
         new -= jnp.where(problem.relative, low / 2 + high / 2, 0)
         # The change over the last sweep is at most the mean over the stride.
-        return _Stride(new, (high - low) * (1 / schedule.stride), last.change, last.sweeps + schedule.stride)
+        return _Stride(new, (high - low) / jnp.asarray(length, new.dtype), last.change, last.sweeps + length)
 
     def finished(last: _Stride) -> Array:
-        accurate = last.change <= jnp.maximum(needed, 2 * plan.SPAN_NOISE * u)
+        # The next backup is one more step. To count on that is a gamble, unless it costs little more than a sweep.
+        rate = 1 if restricted else jnp.minimum(2 * last.change / jnp.minimum(last.change_before, 1), 1)
+        accurate = last.change * rate <= jnp.maximum(needed, 2 * plan.SPAN_NOISE * u)
         enough = (last.change <= plan.useful_change(changing)) & (last.sweeps >= schedule.fewest)
         spent = last.sweeps >= most
         noisy = last.change < plan.SWEEP_NOISE * u * last.sweeps

@@ -19,12 +19,12 @@ def back_up(problem: Problem, v: Array, q: Array, progress: Progress) -> Iterate
     return Iterate(v, q, values, policy, span, progress.after(problem, values, span))
 
 
-def start(problem: Problem, values: Array | None) -> Array:
-    return jnp.zeros_like(problem.prepared.R[:, 0]) if values is None else problem.centred(values)
+def start(problem: Problem, setting: Setting) -> Array:
+    return jnp.zeros_like(problem.prepared.R[:, 0]) if setting.init is None else setting.init
 
 
 def init(problem: Problem, setting: Setting) -> Iterate:
-    v = start(problem, setting.init)
+    v = start(problem, setting)
     # The mean action values of zero are the rewards, which saves reading the model.
     known = setting.init is None and problem.backup.risk_neutral
     return back_up(problem, v, problem.prepared.R if known else problem.action_values(v), setting.progress)

@@ -1,4 +1,7 @@
-"""Finding an order of the states in which every move is short, which allows a banded direct solve."""
+"""Finding an order of the states in which every move is short, which allows a banded direct solve.
+
+A table on an accelerator is searched there. Only a thin graph with its states out of order must come to the host.
+"""
 
 import dataclasses
 
@@ -7,8 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdp.numerics.arrays import eagerly_if_concrete
 from jaxdp.numerics.exporting import exportable
 from jaxdp.plan import MOST_BORDER, widest_band
+
+Successors = np.ndarray | Array
+"""`[S, K]`."""
+
+# With more long moves than this, a state goes in the border, rather than all those that it leads to.
+_SOURCE_MOVES = 16 * MOST_BORDER
+# A random graph has outgrown any band after far fewer moves.
+_FEW_MOVES = 32
 
 
 @exportable
@@ -36,25 +48,41 @@ def stated(bandwidth: int, n_states: int) -> Band | None:
     return Band(width) if width <= widest_band(n_states) else None
 
 
-def bandwidth_of(next_state: np.ndarray, place: np.ndarray | None = None) -> int:
-    """The longest move, for successors `[S, K]`."""
+def in_host_memory(table: Successors) -> bool:
+    """Whether NumPy can read the table with no transfer."""
+    return isinstance(table, np.ndarray) or all(device.platform == "cpu" for device in table.devices())
+
+
+def bandwidth_of(next_state: Successors, place: np.ndarray | None = None) -> int:
+    """The longest move."""
     if place is None:
-        here = np.arange(len(next_state))
+        here = np.arange(len(next_state), dtype=np.int32)
     else:
         here, next_state = place, place[next_state]
-    return int(max((next_state.max(1) - here).max(), (here - next_state.min(1)).max()))
+    with eagerly_if_concrete():
+        return max(int((next_state.max(1) - here).max()), -int((next_state.min(1) - here).min()))
 
 
-def find(next_state: np.ndarray) -> Band | None:
-    """The narrowest useful band for successors `[S, K]`, setting a border aside or reordering if that helps."""
+def find(next_state: Successors) -> Band | None:
+    """The narrowest useful band, setting a border aside or reordering if that helps."""
     n_states, n_successors = next_state.shape
     natural = stated(bandwidth_of(next_state), n_states)
-    if natural or _spreads_fast(next_state):
+    if natural or _outgrows_bands(next_state, _FEW_MOVES):
         return natural
-    if band := bordered(np.repeat(np.arange(n_states), n_successors), next_state.ravel(), n_states):
+    if isinstance(next_state, np.ndarray):
+        band = bordered(np.repeat(np.arange(n_states), n_successors), next_state.ravel(), n_states)
+    else:
+        band = _with_border(*jax.device_get(_long_moves(next_state)))
+    # A plane grid takes about as many moves to outgrow a band as that is wide.
+    if band or _outgrows_bands(next_state, 3 * (widest_band(n_states) + MOST_BORDER)):
         return band
+    return _reordered(jax.device_get(next_state))
+
+
+def _reordered(next_state: np.ndarray) -> Band | None:
     from scipy.sparse import csgraph, csr_matrix  # Slow to import, and seldom needed.
 
+    n_states, n_successors = next_state.shape
     starts = np.arange(n_states + 1) * n_successors
     graph = csr_matrix((np.ones(next_state.size, bool), next_state.flatten(), starts), (n_states, n_states))
     graph.sum_duplicates()
@@ -65,26 +93,48 @@ def find(next_state: np.ndarray) -> Band | None:
 
 def bordered(state: np.ndarray, next_state: np.ndarray, n_states: int) -> Band | None:
     """The band, in the natural order, of a list of moves once a few states are set aside as its border."""
-    length, limit = np.abs(next_state - state), widest_band(n_states)
-    sources = np.flatnonzero(np.bincount(state[length > limit], minlength=n_states) > MOST_BORDER * 16)
+    length = np.abs(next_state - state)
+    is_source = np.bincount(state[length > widest_band(n_states)], minlength=n_states) > _SOURCE_MOVES
     longest_in = np.zeros(n_states, length.dtype)
-    np.maximum.at(longest_in, next_state, np.where(np.isin(state, sources), 0, length))
-    if not limit or len(sources) > MOST_BORDER:
+    np.maximum.at(longest_in, next_state, np.where(is_source[state], 0, length))
+    return _with_border(is_source, longest_in)
+
+
+@jax.jit
+def _long_moves(next_state: Array) -> tuple[Array, Array]:
+    """What `bordered` finds in a list, from a table."""
+    n_states = len(next_state)
+    length = jnp.abs(next_state - jnp.arange(n_states, dtype=next_state.dtype)[:, None])
+    is_source = (length > widest_band(n_states)).sum(1) > _SOURCE_MOVES
+    return is_source, jnp.zeros(n_states, length.dtype).at[next_state].max(jnp.where(is_source[:, None], 0, length))
+
+
+def _with_border(is_source: np.ndarray, longest_in: np.ndarray) -> Band | None:
+    """From the states with very many long moves, and the longest move into each state from the others."""
+    n_states = len(is_source)
+    if not widest_band(n_states) or is_source.sum() > MOST_BORDER:
         return None
     # A state in the border costs about as much as one more place of width.
     widths = np.sort(longest_in)[::-1][: MOST_BORDER + 1]
     band = stated(int(widths[np.argmin(widths + np.arange(len(widths)))]), n_states)
     if band is None:
         return None
-    border = np.union1d(sources, np.flatnonzero(longest_in > band.width))
+    border = np.flatnonzero(is_source | (longest_in > band.width))
     return Band(band.width, border=jnp.asarray(border, jnp.int32) if len(border) else None)
 
 
-def _spreads_fast(next_state: np.ndarray) -> bool:
-    """Whether more states lie a few moves from one than any useful band could hold."""
-    reached = np.array([len(next_state) // 2])
-    for moves in range(1, 33):
-        reached = np.union1d(reached, next_state[reached])
-        if len(reached) > 2 * moves * (widest_band(len(next_state)) + MOST_BORDER):
+def _outgrows_bands(next_state: Successors, most_moves: int) -> bool:
+    """Whether more states lie within some number of moves from one than any useful band could hold."""
+    n_states = len(next_state)
+    reached, newest, count = np.zeros(n_states, bool), np.array([n_states // 2]), 0
+    for moves in range(1, most_moves + 1):
+        reached[newest] = True
+        # Each number of rows is another program, so they are repeated up to a power of 2.
+        rows = jax.device_get(next_state[np.resize(newest, 1 << (len(newest) - 1).bit_length())])
+        newest = np.unique(rows[~reached[rows]])
+        count += len(newest)
+        if count > 2 * moves * (widest_band(n_states) + MOST_BORDER):
             return True
+        if not len(newest):
+            break
     return False

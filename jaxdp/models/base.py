@@ -243,6 +243,14 @@ class Model(Immutable, ABC):
         """The transitions in their fastest form, such as float32, for sweeps whose result is checked."""
         return self
 
+    def _shared(self) -> "Model":
+        """The form for a batch whose members share these transitions."""
+        return self
+
+    def _expect_of(self, pairs: Int[Array, " n"], shared: bool) -> Map:
+        """`_expect` for only these pairs s * A + a, if the `Structure` is `dense`. A batch may have `shared` them."""
+        raise NotImplementedError
+
     def _expect_with_mass(self, v: Float[Array, " S"]) -> tuple[Array, Array] | None:
         """`_expect` and `RowSums.mass`, if one pass gives both sooner. It is for a model that is read only once."""
         return None

@@ -13,9 +13,9 @@ from jaxdp.models import checks, inputs
 from jaxdp.models.base import Map, Outcomes
 from jaxdp.models.rows import RowFunction, map_rows
 from jaxdp.models.tabular import Tabular, Term, sum_outcomes
-from jaxdp.numerics.arrays import eagerly_if_concrete, is_nonzero, matmul, pick
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_nonzero, matmul, pick, take
 from jaxdp.numerics.autodiff import finite
-from jaxdp.plan import Structure
+from jaxdp.plan import GATHERED_ENTRIES, Structure
 
 
 class MDP(Tabular):
@@ -106,7 +106,7 @@ class MDP(Tabular):
             return Outcomes(jnp.arange(S)[:, None, None], first + jnp.arange(width)[None, None], prob, paid)
 
         S = self.n_states
-        return sum_outcomes(term, columns, S * self.n_actions, S, written_out=False)
+        return sum_outcomes(term, columns, S * self.n_actions, S, written_out=False, stored=True)
 
     def _outcomes(self, state: Array, action: Array) -> Outcomes:
         reward = self._reward[state, action] if self._reward_by_outcome else None
@@ -129,6 +129,25 @@ class MDP(Tabular):
     def _approximate(self) -> Self:
         return self._with(P=self.P.astype(jnp.float32))
 
+    def _shared(self) -> "MDP":
+        return _SharedMDP._unchecked(**vars(self))
+
+    def _expect_of(self, pairs: Array, shared: bool) -> Map:
+        rows = self.P.reshape(-1, self.n_states)
+        if shared:
+            return functools.partial(_product_for_batch, take(rows, pairs))
+        height = min(len(pairs), max(1, GATHERED_ENTRIES // self.n_states))
+        blocks = jnp.pad(pairs, (0, -len(pairs) % height)).reshape(-1, height)
+
+        # Neither copies the rows out, which would cost several passes over them.
+        def in_blocks(v: Array) -> Array:
+            return lax.map(lambda block: matmul(take(rows, block), v), blocks).ravel()[: len(pairs)]
+
+        def fused(v: Array) -> Array:
+            return (take(rows, pairs) * v[None]).sum(1)
+
+        return functools.partial(lax.platform_dependent, cpu=in_blocks, default=fused)
+
     def _matrix(self) -> Array:
         return self.P
 
@@ -136,6 +155,16 @@ class MDP(Tabular):
         # A model is copied out of its stack anyway. The penalty is then free, and the second product reads the cache.
         P = _penalised(self.P)
         return matmul(P, v), matmul(P, lax.optimization_barrier(jnp.ones_like(v)))
+
+
+class _SharedMDP(MDP):
+    def _expect(self, v: Array) -> Array:
+        return _product_for_batch(self.P.reshape(-1, self.n_states), v).reshape(self.P.shape[:2])
+
+
+def _product_for_batch(rows: Array, v: Array) -> Array:
+    """`rows @ v`, whose batch axis comes first as in every loop, so nothing is transposed. For one v it is slow."""
+    return lax.dot_general(v, rows, (((0,), (1,)), ((), ())), precision=lax.Precision.HIGHEST)
 
 
 @jax.custom_jvp

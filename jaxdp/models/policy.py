@@ -13,10 +13,10 @@ from jaxdp.models.base import Model
 from jaxdp.models.checks import require_model
 from jaxdp.models.prepared import Prepared, is_usable
 from jaxdp.models.shortlist import for_policy
-from jaxdp.numerics.arrays import eagerly_if_concrete, is_float, is_traced, pick
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_float, is_traced, pick, row_sum
 from jaxdp.numerics.autodiff import finite
 from jaxdp.numerics.sharding import compiled
-from jaxdp.plan import ONE_BACKUP
+from jaxdp.plan import ONE_BACKUP, SHORT_ROW
 
 Policy = Int[Array, " S"] | Float[Array, "S A"]
 
@@ -73,7 +73,8 @@ def policy_mean(table: Float[Array, "S A"], policy: Policy) -> Float[Array, " S"
     """The mean of each row under the policy. An entry of -inf that is never chosen counts for nothing."""
     if not is_float(policy):
         return pick(table, policy)
-    return (policy * jnp.where(table == -jnp.inf, 0, table)).sum(1)
+    terms = policy * jnp.where(table == -jnp.inf, 0, table)
+    return row_sum(terms) if terms.shape[1] <= SHORT_ROW else terms.sum(1)
 
 
 def mean_size(table: Float[Array, "S A"], policy: Policy) -> Float[Array, " S"]:

@@ -14,7 +14,7 @@ from jaxdp.models.base import Differences, Map, Model, RowSums, row_sums
 from jaxdp.models.discount import Survival
 from jaxdp.models.evaluation import without_noise
 from jaxdp.models.inputs import SUM_TOLERANCE
-from jaxdp.numerics.arrays import is_nonzero, least_payment, roundoff, take
+from jaxdp.numerics.arrays import any_in_row, is_nonzero, least_payment, roundoff, take
 from jaxdp.numerics.autodiff import finite, guarded, overwrite, transpose
 from jaxdp.numerics.loop import when
 from jaxdp.plan import Plan
@@ -96,8 +96,9 @@ class Prepared(NamedTuple):
         return bad_row, ~(self.R < jnp.inf), ~(self.R != -jnp.inf).any(1)
 
     def valid(self) -> Array:
-        bad_row, bad_reward, stuck = self.faults()
-        return ~(bad_row | bad_reward | stuck[:, None]).any()
+        bad_row, bad_reward, _ = self.faults()
+        bad, available = any_in_row(bad_row | bad_reward, self.R != -jnp.inf)
+        return (available & ~bad).all()
 
     def normalise(self, sums: Array) -> Array:
         """Divides by the row sums, and applies the survival. It gives 0 for rows that do not count, or are invalid."""

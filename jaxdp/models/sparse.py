@@ -24,7 +24,7 @@ from jaxdp.models.tabular import (
     suits_one_by_one,
     sum_outcomes,
 )
-from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, pick, row_totals
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, pick, row_sum, row_totals
 from jaxdp.numerics.autodiff import finite, scattered
 from jaxdp.numerics.memory import require_memory
 from jaxdp.plan import SCATTERED_ENTRIES, Structure, widest_band
@@ -99,21 +99,21 @@ class SparseMDP(Tabular):
         successors = self._successors()
         return None if successors is None else band.bandwidth_of(successors)
 
-    def _successors(self) -> np.ndarray | None:
-        """The successors `[S, A * K]` on the host, with s itself in place of those known not to occur."""
+    def _successors(self) -> band.Successors | None:
+        """The successors `[S, A * K]`, with s itself in place of those known not to occur. It stays on its device."""
         if self._batch_shape or not _on_this_host(self.next_state):
             return None
-        S = self.n_states
-        successors = np.asarray(self.next_state)
-        occurs = (successors >= 0) & (successors < S)
-        if _on_this_host(self.prob):
-            occurs &= np.asarray(self.prob) > 0
-        if self._checked and _on_this_host(self._checked.mass):
-            with eagerly_if_concrete():
-                occurs &= np.asarray(prepare(self, self._checked).live)[..., None]
-        if not occurs.all():
-            successors = np.where(occurs, successors, np.arange(S, dtype=np.int32)[:, None, None])
-        return successors.reshape(S, -1)
+        S, xp = self.n_states, np if band.in_host_memory(self.next_state) else jnp
+        with eagerly_if_concrete():
+            successors = xp.asarray(self.next_state)
+            occurs = (successors >= 0) & (successors < S)
+            if _on_this_host(self.prob):
+                occurs &= xp.asarray(self.prob) > 0
+            if self._checked and _on_this_host(self._checked.mass):
+                occurs &= xp.asarray(prepare(self, self._checked).live)[..., None]
+            if not occurs.all():
+                successors = xp.where(occurs, successors, np.arange(S, dtype=np.int32)[:, None, None])
+            return successors.reshape(S, -1)
 
     def _arguments(self) -> dict[str, Any]:
         return super()._arguments() | {"bandwidth": self._bandwidth}
@@ -142,6 +142,9 @@ class SparseMDP(Tabular):
     def _sum(self, term: Term) -> Any:
         return sum_stored(term, self._listed())
 
+    def _mass(self) -> Array:
+        return row_sum(self._checked_prob(self._listed())) if self._n_outcomes <= WRITTEN_OUT else super()._mass()
+
     @property
     def _structure(self) -> Structure:
         terms = self._n_outcomes if self._in_one_block else self._terms
@@ -167,7 +170,8 @@ class SparseMDP(Tabular):
         if transposed or not suits_one_by_one(self.n_states, self._n_outcomes):
             return super()._transition(transposed)
         next_state, prob = self.next_state[:, 0].T, self.prob[:, 0].T
-        return functools.partial(expect_one_by_one, lambda k: (next_state[k], prob[k]), self._n_outcomes)
+        one_by_one = functools.partial(expect_one_by_one, lambda k: (next_state[k], prob[k]), self._n_outcomes)
+        return functools.partial(lax.platform_dependent, cpu=one_by_one, default=super()._transition(False))
 
     def _paid(self) -> Array | None:
         return self._reward if self._reward_by_outcome else None
@@ -187,7 +191,9 @@ class SparseMDP(Tabular):
         return SparseMDP._unchecked(next_state=next_state.reshape(shape), prob=prob.reshape(shape))
 
     def _approximate(self) -> Self:
-        return self._with(prob=self.prob.astype(jnp.float32))
+        # An index with no sign is clamped on one side only. That is worth no copy, but a policy's rows are one anyway.
+        next_state = self.next_state.astype(jnp.uint32) if self.n_actions == 1 else self.next_state
+        return self._with(next_state=next_state, prob=self.prob.astype(jnp.float32))
 
     def _matrix(self) -> Array:
         S, A = self.n_states, self.n_actions
@@ -202,7 +208,7 @@ def sum_stored(term: Term, table: Outcomes) -> Any:
     def columns(first: Array | int, width: int) -> Outcomes:
         return Outcomes(table.state, *jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, width, -1), table[1:]))
 
-    return sum_outcomes(term, columns, table.prob.size // n_outcomes, n_outcomes, written_out=True)
+    return sum_outcomes(term, columns, table.prob.size // n_outcomes, n_outcomes, written_out=True, stored=True)
 
 
 def reweighted(model: Any, fn: RowFunction, actions: Array | None, weights: Array) -> SparseMDP:

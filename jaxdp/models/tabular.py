@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxdp.models.base import Differences, Model, Outcomes, RowSums
-from jaxdp.numerics.arrays import is_nonzero, least_payment, roundoff, row_totals, take, two_sum
+from jaxdp.numerics.arrays import accurate_totals, is_nonzero, least_payment, roundoff, row_totals, take, two_sum
 from jaxdp.numerics.autodiff import finite, gathered, overwrite
 from jaxdp.plan import FAIR_BET
 
@@ -36,11 +36,14 @@ def block_width(n_rows: int, n_outcomes: int) -> int:
     return max(1, min(width, BLOCK_ENTRIES // n_rows))
 
 
-def sum_outcomes(term: Term, columns: Columns, n_rows: int, n_outcomes: int, written_out: bool) -> Any:
+def sum_outcomes(
+    term: Term, columns: Columns, n_rows: int, n_outcomes: int, written_out: bool, stored: bool = False
+) -> Any:
     """Sums `term(outcomes)`, an array that vanishes with `prob`, over the last axis. The sums of a tuple are stacked.
 
     `columns(first, width)` gives that range of every row's outcomes. Blocks run over outcomes, never over
-    states, so that a model sharded over its states stays so.
+    states, so that a model sharded over its states stays so. An accelerator would stride through `stored`
+    outcomes once for each block, so it takes them in one pass.
     """
 
     def part(outcomes: Outcomes) -> Array:
@@ -67,10 +70,19 @@ def sum_outcomes(term: Term, columns: Columns, n_rows: int, n_outcomes: int, wri
         (total, lost), new = sums, block(first)
         return (total + new, lost + _lost(total, new)), None
 
-    firsts = jnp.arange(0, n_outcomes, width, dtype=jnp.int32)
-    like = jax.eval_shape(block, firsts[0])
-    zero = jnp.zeros(like.shape, like.dtype)
-    return jnp.add(*lax.scan(add, (zero, zero), firsts)[0])
+    def in_blocks() -> Array:
+        firsts = jnp.arange(0, n_outcomes, width, dtype=jnp.int32)
+        like = jax.eval_shape(block, firsts[0])
+        zero = jnp.zeros(like.shape, like.dtype)
+        return jnp.add(*lax.scan(add, (zero, zero), firsts)[0])
+
+    @jax.checkpoint
+    def in_one_pass() -> Array:
+        terms = term(columns(0, n_outcomes))
+        totals = row_totals if block_width(1, n_outcomes) == n_outcomes else accurate_totals
+        return jnp.stack(totals(*jnp.broadcast_arrays(*terms))) if isinstance(terms, tuple) else totals(terms)[0]
+
+    return lax.platform_dependent(cpu=in_blocks, default=in_one_pass) if stored else in_blocks()
 
 
 def suits_one_by_one(n_rows: int, n_outcomes: int) -> bool:

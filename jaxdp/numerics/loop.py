@@ -1,13 +1,16 @@
 """The one loop under every method, and the control flow that is built on it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxdp.numerics.arrays import select
+from jaxdp.plan import Stride
 
 State = TypeVar("State")
 Result = TypeVar("Result")
@@ -18,12 +21,31 @@ def iterate(step: Callable[[State], State], state: State, until: Callable[[State
     return lax.while_loop(lambda state: ~until(state), step, _varying_with(until(state), state))
 
 
+def iterate_in_strides(
+    step: Callable[[State], State], state: State, until: Callable[[State], Array], stride: int
+) -> State:
+    """`iterate`, with the same result. An accelerator waits for the host only once in `stride` steps."""
+    step = jax.jit(step)  # Traced once for both platforms.
+
+    def several(state: State) -> State:
+        return lax.fori_loop(0, stride, lambda _, state: select(until(state), state, step(state)), state)
+
+    return iterate(partial(lax.platform_dependent, cpu=step, default=several), state, until)
+
+
 def _varying_with(flag: Array, state: State) -> State:
     """Under `vmap`, gives every leaf the flag's batch axis. The compiler removes the rest.
 
     JAX would find out which leaves vary by batching the step again and again, and each time every loop inside it.
     """
     return jax.tree.map(lambda x: lax.select(flag, x, x), state)
+
+
+def length(stride: Stride) -> Array | int:
+    """The number for the platform that the program is compiled for, which the compiler sees as a constant."""
+    if stride.cpu == stride.accelerator:
+        return stride.cpu
+    return lax.platform_dependent(cpu=lambda: np.int32(stride.cpu), default=lambda: np.int32(stride.accelerator))
 
 
 def when(needed: Array, step: Callable[[State], State], state: State) -> State:

@@ -17,7 +17,7 @@ from jaxdp import plan
 from jaxdp.backups.base import Backup
 from jaxdp.backups.expectation import Expectation
 from jaxdp.linear.chain import working_bytes
-from jaxdp.methods import column_generation, local_search, modified_policy_iteration, value_iteration
+from jaxdp.methods import column_generation, head_start, local_search, modified_policy_iteration, value_iteration
 from jaxdp.methods.iterates import Progress, Setting
 from jaxdp.methods.log import Log
 from jaxdp.methods.problem import Blame, Estimate, Limits, Problem
@@ -79,7 +79,7 @@ def first(
 @compiled()
 def second(call: Call, estimate: Estimate) -> tuple[Solution, Blame]:
     problem, limits, valid = _problem(call)
-    estimate = _finish(valid, estimate._replace(advantage=problem.prepared.R), (problem.for_search(), limits))
+    estimate = _finish(valid, estimate, (problem.for_search(), limits))
     return _paid(call, conclude(problem, limits, estimate, valid, call.keep_last)), estimate.blame
 
 
@@ -96,6 +96,8 @@ def both(call: Call, start: Start, *, method: Method | None, history: int, progr
 @jax.jit  # So that `where_needed` traces it once.
 def _finish(needed: Array, estimate: Estimate, given: tuple[Problem, Limits]) -> Estimate:
     problem, limits = given
+    # The first stage's table is not read, so that it is never stored unless the caller asks for action values.
+    estimate = estimate._replace(advantage=problem.prepared.R)
     if problem.backup.searches(problem.prepared):
         return column_generation.finish(problem, limits, estimate, needed)
     return problem.finish(limits, estimate, needed)
@@ -153,9 +155,7 @@ def _back_up(
             unlogged = Log.empty(0, prepared.R[:, 0], False)
             values, policy = _run(how, given, brief, values, unlogged, valid)[0].values, None
     if problem.backup.searches(prepared):
-        best = shortlist.greedy(
-            problem.whole, value_iteration.start(problem, values), problem.discount.gamma, prepared.plan
-        )
+        best = shortlist.greedy(problem.whole, _starting_values(problem, values), problem.discount.gamma, prepared.plan)
         problem, valid = problem.changed(prepared=best), valid & best.valid()
         method = method and partial(local_search.run, sweeps=method is modified_policy_iteration.run)
     if method is None:
@@ -168,6 +168,10 @@ def _back_up(
     return estimate, valid & ~good & (problem.episodic | ~estimate.cut_short), valid
 
 
+def _starting_values(problem: Problem, values: Array | None) -> Array:
+    return jnp.zeros_like(problem.prepared.R[:, 0]) if values is None else problem.centred(values)
+
+
 def _following(problem: Problem, policy: Array) -> tuple[Problem, Array]:
     """The problem of evaluating a policy, and whether that is valid."""
     if problem.prepared.shortlist:
@@ -178,7 +182,7 @@ def _following(problem: Problem, policy: Array) -> tuple[Problem, Array]:
 
 def _unproved(problem: Problem, values: Array | None, policy: Array | None, log: Log) -> Estimate:
     """Where policy iteration starts if it runs alone: from the given policy, or else the greedy one."""
-    R, v, no = problem.prepared.R, value_iteration.start(problem, values), jnp.array(False)
+    R, v, no = problem.prepared.R, _starting_values(problem, values), jnp.array(False)
     if policy is None:
         policy = problem.backup.policy(R if values is None else problem.action_values(v))
         policy = shortlist.taken(problem.prepared, policy) if problem.backup.adapts else policy
@@ -198,25 +202,21 @@ def _run(
             return min(table_bytes, plan.SHARED_MEMBER_BYTES)
         return table_bytes + sum(leaf.size for leaf in jax.tree.leaves(shapes.model)) * shapes.R.dtype.itemsize
 
+    init = None if init is None else problem.centred(init)
     setting = Setting(limits, init, Progress.none(problem, log), active, problem.prepared.model._approximate())
-    return knowing_batch(partial(_run_member, method), problem, setting, member_bytes=member_bytes)
+    estimate, good = knowing_batch(partial(_run_member, method), problem, setting, member_bytes=member_bytes)
+    # A batch would otherwise copy its given policies out of each chunk.
+    return estimate if problem.backup.adapts else estimate._replace(policy=problem.backup.policy(R)), good
 
 
 def _run_member(method: Method, batched: Any, problem: Problem, setting: Setting) -> tuple[Estimate, Array]:
-    if not (batched and problem.prepared.shares_matrix(batched[0].prepared)):
+    shares = bool(batched) and problem.prepared.shares_matrix(batched[0].prepared)
+    if method is modified_policy_iteration.run and setting.limits.sweeps is None and setting.init is None:
+        of_discounts = shares and not any(jax.tree.leaves((batched[0].prepared, batched[0].backup)))
+        if of_discounts or not shares:  # Otherwise each member would read rows of its own.
+            setting = setting._replace(init=head_start.values(problem, setting.limits.tol, of_discounts))
+    if not shares:
         return method(problem, setting._replace(shared=None))
-    chosen_by_us = method is modified_policy_iteration.run and setting.limits.sweeps is None
-    if chosen_by_us and setting.init is None and not any(jax.tree.leaves((batched[0].prepared, batched[0].backup))):
-        setting = setting._replace(init=_shared_start(problem))
-    return method(problem, setting)
-
-
-def _shared_start(problem: Problem) -> Array:
-    """A start for a batch of discounts. Undiscounted backups come closest for those that need the most digits."""
-    one = Discount(jnp.ones((), problem.dtype), jnp.zeros((), problem.dtype))
-
-    def back_up(_: Array, v: Array) -> Array:
-        v = problem.backup.value(problem.backup.action_values(problem.prepared, one, v))
-        return v - jnp.where(problem.prepared.has_terminal, 0, v[0])
-
-    return lax.fori_loop(0, plan.SHARED_BACKUPS, back_up, jnp.zeros_like(problem.prepared.R[:, 0]))
+    assert setting.shared
+    problem = problem.changed(prepared=problem.prepared._replace(model=problem.prepared.model._shared()))
+    return method(problem, setting._replace(shared=setting.shared._shared()))
