@@ -6,6 +6,7 @@ It has no checks, no rounding term and no derivatives.
 from collections.abc import Callable
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -30,7 +31,8 @@ def solve(
 
     zeros = jnp.zeros(len(R), R.dtype)
     start = zeros, zeros, jnp.array(jnp.inf, R.dtype), 0
-    return lax.while_loop(lambda state: (state[2] > tol) & (state[3] < most), one_round, start)[1:3]
+    with jax.named_scope("rounds"):
+        return lax.while_loop(lambda state: (state[2] > tol) & (state[3] < most), one_round, start)[1:3]
 
 
 def stored(next_state: Array | None, prob: Array) -> Mean:

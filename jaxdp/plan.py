@@ -115,7 +115,7 @@ GATHERED_ENTRIES = 2**18
 """How many entries of a matrix a CPU gathers at a time, so that they are still in cache when it multiplies them."""
 SHORT_ROW = 32
 """Up to this length, adding a row up as it is computed beats storing it for a vectorised sum."""
-CPU_CHUNK_BYTES = 2**23
+CPU_CHUNK_BYTES = 2**22
 """A CPU is fastest while the part of a batch that it works on stays in cache."""
 ACCELERATOR_CHUNK_BYTES = 2**30
 """An accelerator needs enough work to fill it."""
@@ -123,7 +123,7 @@ UNCHUNKED = 2
 """A batch of up to this many chunks is taken whole. Cutting it up would cost more compiling than it saves."""
 CPU_ALONE_BYTES = 2**17
 """A member that needs this much keeps a CPU busy alone, and then need not wait for the slowest of a chunk."""
-SHARED_MEMBER_BYTES = 2**15
+SHARED_MEMBER_BYTES = 2**14
 """The most that a member counts for if its batch shares a matrix, whose product needs hundreds of columns."""
 
 
@@ -258,7 +258,10 @@ def sweep_schedule(plan: Plan, n_states: int, n_actions: int, structure: Structu
     # or several of a tiny chain.
     terms = min(structure.terms, 10) if structure.after_states else structure.terms
     fewest, most = (n_actions // 3, 3 * n_actions) if terms <= 10 else (2 * n_actions, 8 * n_actions)
-    stride = Stride(16, 16) if n_states * terms <= 1024 else Stride(4, LIGHT_STRIDE) if terms <= 64 else Stride(1, 4)
+    if n_states * terms <= 1024:
+        stride = Stride(16, 16) if terms <= 10 else Stride(8, 8)  # Longer rows mix sooner.
+    else:
+        stride = Stride(4, LIGHT_STRIDE) if terms <= 64 else Stride(1, 4)
     return Schedule(stride, fewest, min(most, plan.sweep_budget))
 
 

@@ -37,10 +37,11 @@ class Progress(NamedTuple):
         since_least = jnp.where(span.width < self.least_width, 0, self.since_least + 1)
         return Progress(log, self.work + 1, jnp.minimum(span.width, self.least_width), since_least, self.changing)
 
-    def with_sweeps(self, sweeps: Array | int, old: Policy, new: Policy) -> "Progress":
-        """Notes the sweeps of the `old` policy that led to the `new` one."""
-        if new is old:
+    def with_sweeps(self, sweeps: Array | int, policies: tuple[Policy, Policy] | None) -> "Progress":
+        """Notes the sweeps of one policy that led to the next, or with no `policies` those of a given one."""
+        if policies is None:
             return self._replace(work=self.work + sweeps)
+        old, new = policies
         moved = row_sum(jnp.abs(new - old)) if is_float(new) else (new != old).astype(self.changing.dtype)
         return self._replace(work=self.work + sweeps, changing=row_sum(moved) / len(moved))
 

@@ -44,7 +44,7 @@ def _nearby(problem: Problem, v: Array, actions: Array) -> Prepared:
 def _improved(problem: Problem, choose: Callable, values: Array, old: Search, sweeps: Array | int) -> Search:
     v = problem.centred(values)
     actions, last = _back_up(problem, choose(problem, v, old.actions), v, old.last.progress)
-    return Search(actions, last._replace(progress=last.progress.with_sweeps(sweeps, old.actions, actions)))
+    return Search(actions, last._replace(progress=last.progress.with_sweeps(sweeps, (old.actions, actions))))
 
 
 def _step(problem: Problem, setting: Setting, choose: Callable, old: Search) -> Search:

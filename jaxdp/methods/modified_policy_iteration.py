@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 from jax import Array
 
 from jaxdp import plan
@@ -18,7 +19,8 @@ def step(problem: Problem, setting: Setting, last: Iterate) -> Iterate:
     values, sweeps = partial_evaluation.evaluate(problem, setting, last)
     # Policy improvement, which is one step of value iteration.
     new = value_iteration.step(problem, last._replace(values=values))
-    return new._replace(progress=new.progress.with_sweeps(sweeps, last.policy, new.policy))
+    policies = (last.policy, new.policy) if problem.backup.adapts else None
+    return new._replace(progress=new.progress.with_sweeps(sweeps, policies))
 
 
 def run(problem: Problem, setting: Setting) -> tuple[Estimate, Array]:
@@ -28,4 +30,6 @@ def run(problem: Problem, setting: Setting) -> tuple[Estimate, Array]:
         stop = iterates.Stop(problem, setting, first.span, problem.prepared.plan.sweep_budget, patience=1)
     else:
         stop = iterates.Stop(problem, setting, first.span, plan.MOST_BACKUPS, plan.FROZEN_BACKUPS)
-    return stop.verdict(loop.iterate(partial(step, problem, setting), first, until=stop))
+    with jax.named_scope("rounds"):  # For profiles.
+        last = loop.iterate(partial(step, problem, setting), first, until=stop)
+    return stop.verdict(last)
