@@ -24,6 +24,7 @@ SHARES_PROGRAMS_WITH = {
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every table entry")
+    parser.addoption("--as-accelerator", action="store_true", help="take an accelerator's branches, even on a CPU")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -36,6 +37,17 @@ def pytest_cmdline_main(config):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: runs only with --full")
+    if config.getoption("--as-accelerator"):
+        jax.lax.platform_dependent = _accelerators_branch
+
+
+def _accelerators_branch(*arguments, cpu, default):
+    return default(*arguments)
+
+
+@pytest.fixture
+def as_accelerator(monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", _accelerators_branch)
 
 
 @pytest.hookimpl(tryfirst=True)

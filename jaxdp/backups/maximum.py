@@ -10,7 +10,8 @@ from jaxdp.models import shortlist
 from jaxdp.models.base import Model, RowSums
 from jaxdp.models.policy import Policy
 from jaxdp.models.prepared import Prepared
-from jaxdp.numerics.arrays import first_largest, row_max, row_maxima
+from jaxdp.numerics.arrays import first_largest
+from jaxdp.numerics.by_row import row_max, row_maxima
 from jaxdp.plan import Plan
 
 

@@ -14,8 +14,9 @@ from jaxdp.models import inputs
 from jaxdp.models.policy import Policy, policy_mean
 from jaxdp.models.prepared import Prepared
 from jaxdp.models.tabular import WRITTEN_OUT
-from jaxdp.numerics.arrays import first_largest, pick, roundoff, row_maxima, row_totals
+from jaxdp.numerics.arrays import first_largest, pick, roundoff
 from jaxdp.numerics.autodiff import overwrite
+from jaxdp.numerics.by_row import row_maxima, row_totals
 from jaxdp.numerics.modes import plain_modes
 
 # In temperatures, a gap at which an action's weight has underflowed in any dtype.

@@ -7,7 +7,8 @@ from jax.typing import ArrayLike
 
 from jaxdp.backups.measure import Measure, Rows
 from jaxdp.numerics import loop
-from jaxdp.numerics.arrays import is_nonzero, row_maxima
+from jaxdp.numerics.arrays import is_nonzero
+from jaxdp.numerics.by_row import row_maxima
 
 
 class CVaR(Measure):

@@ -19,7 +19,8 @@ from jaxdp.methods.problem import Choice, Doubt, Problem
 from jaxdp.models.base import Differences
 from jaxdp.models.policy import Policy, as_weights
 from jaxdp.numerics import loop
-from jaxdp.numerics.arrays import greatest_by_label, maxima, pick, roundoff, row_maxima, take, with_column
+from jaxdp.numerics.arrays import greatest_by_label, maxima, pick, roundoff, take, with_column
+from jaxdp.numerics.by_row import row_maxima
 
 
 def with_columns(table: Array, stop: Array | float, follow: Array | float) -> Array:

@@ -17,7 +17,7 @@ from jaxdp.methods.problem import Problem
 from jaxdp.models.discount import Discount
 from jaxdp.models.policy import as_weights
 from jaxdp.numerics import loop
-from jaxdp.numerics.arrays import extremes, largest, roundoff, take
+from jaxdp.numerics.arrays import extremes, is_spread, largest, roundoff, take
 
 
 def values(problem: Problem, tol: Array | None, of_discounts: bool) -> Array | None:
@@ -25,7 +25,8 @@ def values(problem: Problem, tol: Array | None, of_discounts: bool) -> Array | N
     prepared, backup = problem.prepared, problem.backup
     v, q = _shared(problem) if of_discounts else (None, prepared.R)
     maximises = backup.adapts and backup.risk_neutral and not backup.regularised
-    if not (maximises and (count := plan.contenders(*q.shape, prepared.model._structure))):
+    count = plan.contenders(*q.shape, prepared.model._structure)
+    if not (maximises and count) or is_spread(prepared.model):  # Its rows would have to move between devices.
         return v
     return _among(problem, _contenders(problem, q, count), backup.value(q), tol, of_discounts)
 

@@ -13,7 +13,8 @@ from jaxdp.methods.log import Log
 from jaxdp.methods.problem import Blame, Cause, Estimate, Limits, Problem
 from jaxdp.models.base import Model
 from jaxdp.models.policy import Policy, mean_size
-from jaxdp.numerics.arrays import first_largest, is_float, maxima, roundoff, row_sum, typical
+from jaxdp.numerics.arrays import first_largest, is_float, maxima, roundoff, typical
+from jaxdp.numerics.by_row import row_sum
 
 
 class Progress(NamedTuple):

@@ -13,8 +13,9 @@ from jaxdp.models.base import Model
 from jaxdp.models.checks import require_model
 from jaxdp.models.prepared import Prepared, is_usable
 from jaxdp.models.shortlist import for_policy
-from jaxdp.numerics.arrays import eagerly_if_concrete, is_float, is_traced, pick, row_sum
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_float, is_traced, pick
 from jaxdp.numerics.autodiff import finite
+from jaxdp.numerics.by_row import row_sum
 from jaxdp.numerics.sharding import compiled
 from jaxdp.plan import ONE_BACKUP, SHORT_ROW
 

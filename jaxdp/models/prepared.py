@@ -14,8 +14,9 @@ from jaxdp.models.base import Differences, Map, Model, RowSums, row_sums
 from jaxdp.models.discount import Survival
 from jaxdp.models.evaluation import without_noise
 from jaxdp.models.inputs import SUM_TOLERANCE
-from jaxdp.numerics.arrays import any_in_row, is_nonzero, least_payment, roundoff, take
+from jaxdp.numerics.arrays import is_nonzero, least_payment, roundoff, take
 from jaxdp.numerics.autodiff import finite, guarded, overwrite, transpose
+from jaxdp.numerics.by_row import any_in_row
 from jaxdp.numerics.loop import when
 from jaxdp.plan import Plan
 

@@ -19,8 +19,9 @@ from jaxdp import plan as plans
 from jaxdp.models.base import Model, RowSums
 from jaxdp.models.discount import Survival
 from jaxdp.models.prepared import Prepared, Shortlist, prepare
-from jaxdp.numerics.arrays import is_float, pick, row_maxima
+from jaxdp.numerics.arrays import is_float, pick
 from jaxdp.numerics.autodiff import finite
+from jaxdp.numerics.by_row import row_maxima
 from jaxdp.numerics.memory import require_memory
 from jaxdp.plan import Plan
 

@@ -24,8 +24,9 @@ from jaxdp.models.tabular import (
     suits_one_by_one,
     sum_outcomes,
 )
-from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, pick, row_sum, row_totals
+from jaxdp.numerics.arrays import eagerly_if_concrete, is_traced, pick
 from jaxdp.numerics.autodiff import finite, scattered
+from jaxdp.numerics.by_row import row_sum, row_totals
 from jaxdp.numerics.memory import require_memory
 from jaxdp.plan import SCATTERED_ENTRIES, Structure, widest_band
 

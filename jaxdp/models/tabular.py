@@ -12,8 +12,9 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxdp.models.base import Differences, Model, Outcomes, RowSums
-from jaxdp.numerics.arrays import accurate_totals, is_nonzero, least_payment, roundoff, row_totals, take, two_sum
+from jaxdp.numerics.arrays import is_nonzero, least_payment, roundoff, take, two_sum
 from jaxdp.numerics.autodiff import finite, gathered, overwrite
+from jaxdp.numerics.by_row import accurate_totals, row_totals
 from jaxdp.plan import FAIR_BET
 
 Term = Callable[[Outcomes], Any]

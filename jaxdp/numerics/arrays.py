@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
 from jaxdp.numerics.modes import plain_modes
@@ -141,10 +140,6 @@ def _joint_max(arrays: tuple[Array, ...]) -> tuple[Array, ...]:
     return lax.reduce(arrays, starts, _greater, range(arrays[0].ndim))
 
 
-def _added(a: tuple, b: tuple) -> tuple:
-    return tuple(map(lax.add, a, b))
-
-
 def maxima(*arrays: Array) -> tuple[Array, ...]:
     """The greatest entry of each float or boolean array, or NaN if it holds one. They must have one shape."""
     if arrays[0].size < _LIBRARY_SIZE:
@@ -152,60 +147,6 @@ def maxima(*arrays: Array) -> tuple[Array, ...]:
     # The compiler drops the results that are not read. Whichever are, the flag keeps the reduction from the library.
     *greatest, spoilt = _joint_max((*arrays, functools.reduce(lax.bitwise_or, map(jnp.isnan, arrays))))
     return tuple(jnp.where(spoilt, jnp.nan, x) if is_float(x) else x for x in greatest)
-
-
-def any_in_row(*tables: Array) -> tuple[Array, ...]:
-    """`table.any(1)` for each. Unlike a reduction of one table, a joint one does not store what it reads."""
-    return lax.reduce(tables, (np.False_,) * len(tables), _greater, (1,))
-
-
-def _first_greater(a: tuple, b: tuple) -> tuple:
-    return lax.max(a[0], b[0]), lax.select((a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1])), a[1], b[1])
-
-
-def row_maxima(table: Array) -> tuple[Array, Array]:
-    """The greatest entry of each row, or NaN if it holds one, and the first column that has it."""
-    columns = lax.broadcasted_iota(jnp.int32, table.shape, 1)
-    starts = np.array(-np.inf, table.dtype), np.int32(table.shape[1] - 1)
-    return lax.reduce((table, columns), starts, _first_greater, (1,))
-
-
-@jax.custom_jvp
-def row_totals(*tables: Array) -> tuple[Array, ...]:
-    """The sums over the last axis of arrays of one shape, which are added up one term after another."""
-    return lax.reduce(tables, tuple(np.zeros((), x.dtype) for x in tables), _added, (tables[0].ndim - 1,))
-
-
-def _totals_jvp(totals_of: Any, tables: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    totals = totals_of(*tables)
-    still = SymbolicZero(jax.typeof(totals[0]).to_tangent_aval())
-    return totals, tuple(still if isinstance(t, SymbolicZero) else t.sum(-1) for t in tangents)
-
-
-row_totals.defjvp(functools.partial(_totals_jvp, row_totals), symbolic_zeros=True)
-
-
-def _idle(x: Array) -> Array:
-    """The same scalar, in a way that XLA does not see through."""
-    return lax.select(lax.eq(x, x), x, np.array(np.nan, x.dtype))
-
-
-@jax.custom_jvp
-def row_sum(table: Array) -> Array:
-    """The sum over the last axis, in one kernel with whatever computes the table.
-
-    For a plain sum XLA would store the table and call a library, and it would repeat a written-out one in every kernel
-    that reads it. `_idle` prevents both.
-    """
-    return lax.reduce(table, np.zeros((), table.dtype), lambda a, b: a + _idle(b), (table.ndim - 1,))
-
-
-row_sum.defjvp(lambda primals, tangents: (row_sum(*primals), tangents[0].sum(-1)))
-
-
-def row_max(table: Array) -> Array:
-    """The greatest entry of each row in the same way, or NaN if it holds one."""
-    return lax.reduce(table, np.array(-np.inf, table.dtype), lambda a, b: lax.max(a, _idle(b)), (1,))
 
 
 def extremes(x: Array) -> tuple[Array, Array]:
@@ -240,27 +181,6 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     total = a + b
     part = total - a
     return total, (a - (total - part)) + (b - part)
-
-
-def _added_in_two_floats(a: tuple, b: tuple) -> tuple:
-    sums = []
-    for i in range(0, len(a), 2):
-        total, lost = two_sum(a[i], b[i])
-        lost = jnp.where(jnp.isfinite(total), lost + (a[i + 1] + b[i + 1]), 0)
-        high = total + lost
-        sums += [high, jnp.where(jnp.isfinite(high), lost - (high - total), 0)]
-    return tuple(sums)
-
-
-@jax.custom_jvp
-def accurate_totals(*tables: Array) -> tuple[Array, ...]:
-    """`row_totals` with one rounding, however long the rows and in whatever order they are added up."""
-    operands = tuple(x for table in tables for x in (table, jnp.zeros_like(table)))
-    starts = tuple(np.zeros((), x.dtype) for x in operands)
-    return lax.reduce(operands, starts, _added_in_two_floats, (tables[0].ndim - 1,))[::2]
-
-
-accurate_totals.defjvp(functools.partial(_totals_jvp, accurate_totals), symbolic_zeros=True)
 
 
 def select(condition: Array, if_true: Any, if_false: Any) -> Any:
