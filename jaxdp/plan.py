@@ -113,6 +113,8 @@ MOST_BORDER = 16
 """The most states to set aside from a band. Each costs one more banded solve in every factorisation."""
 GATHERED_ENTRIES = 2**18
 """How many entries of a matrix a CPU gathers at a time, so that they are still in cache when it multiplies them."""
+WIDE_BATCH = 64
+"""From this many vectors on, their product with one matrix is as fast with them on the left."""
 SHORT_ROW = 32
 """Up to this length, adding a row up as it is computed beats storing it for a vectorised sum."""
 CPU_CHUNK_BYTES = 2**22
@@ -226,9 +228,15 @@ SWEEP_NOISE = 256
 """In roundoffs, the most noise that each sweep of a correction is seen to add."""
 
 
-def contenders(n_states: int, n_actions: int, structure: Structure) -> int:
-    """How many pairs a head start reads, or 0 for none. They must be a small part of a matrix that is dear to read."""
-    return 5 * n_states // 4 if structure.dense and n_actions >= 4 and n_states**2 * n_actions >= 2**20 else 0
+def contenders(n_states: int, n_actions: int, structure: Structure, shared: bool) -> int:
+    """How many pairs a head start reads, or 0 for none: each state's best, and a rival for one state in four.
+
+    They must be a small part of a matrix that is dear to read. Unless a batch has `shared` one copy of their rows, each
+    sweep gathers them, which is measured to take 3 times as long as a plain read.
+    """
+    fewest_actions, fewest_entries = (4, 2**20) if shared else (8, 2**22)
+    pays = structure.dense and n_actions >= fewest_actions and n_states**2 * n_actions >= fewest_entries
+    return 5 * n_states // 4 if pays else 0
 
 
 def useful_change(changing: Any) -> Any:

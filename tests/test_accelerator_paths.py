@@ -56,7 +56,7 @@ def test_a_solve_and_its_gradient(kind, name, n, x64):
 
 
 def test_wide_rows_and_a_head_start(x64):
-    rng, S, A, K = np.random.default_rng(0), 521, 4, 150
+    rng, S, A, K = np.random.default_rng(0), 521, 16, 150
     next_state, prob, R = rng.integers(S, size=(S, A, K)), rng.dirichlet(np.ones(K), (S, A)), rng.random((S, A))
     P = np.zeros((S, A, S))
     np.add.at(P, (*np.indices(prob.shape)[:2], next_state), prob)

@@ -9,7 +9,7 @@ import jaxdp
 from jaxdp import plan
 from tests import reference
 
-S, A = 459, 5
+S, A = 459, 20
 
 
 def tables(name):
@@ -24,7 +24,7 @@ def tables(name):
     elif name == "slow":
         P = 0.97 * np.eye(S)[:, None] + 0.03 * P
     elif name == "ignored rows":
-        mask[:, 1:] = rng.random((S, A - 1)) < 0.05  # Fewer pairs than there are contenders.
+        mask[:, 1:] = rng.random((S, A - 1)) < 0.01  # Fewer pairs than there are contenders.
         terminal[::3] = True
     return P, R, mask, terminal
 
@@ -46,7 +46,7 @@ def assert_within_bound(solution, exact):
 @pytest.mark.parametrize("name", ["well mixed", "the worst reward leads to a prize", "ties", "slow", "ignored rows"])
 def test_the_answer_is_within_its_bound(name, dtype):
     mdp, optimum = model_and_optimum(name, dtype)
-    assert plan.contenders(S, A, mdp._structure)
+    assert plan.contenders(S, A, mdp._structure, shared=False)
     for gamma in (0.0, 0.5, 0.99):
         assert_within_bound(jaxdp.solve(mdp, gamma), optimum(gamma))
 
@@ -62,7 +62,7 @@ def test_a_batch_of_discounts_shares_its_contenders(x64):
     solve = jax.jit(jax.vmap(lambda mdp, gamma: jaxdp.solve(mdp, gamma, tol=1e-6), (None, 0)))
     for name, last in (("well mixed", 0.999), ("the worst reward leads to a prize", 0.999), ("ignored rows", 1.0)):
         (mdp, optimum), gammas = model_and_optimum(name, np.float64), [0.0, 0.9, last]
-        batch = solve(mdp, jnp.array([*gammas, np.nan]))
+        batch = solve(mdp, jnp.array(gammas + [np.nan] * plan.WIDE_BATCH))
         for i, gamma in enumerate(gammas):
             assert_within_bound(batch[i], optimum(gamma))
         assert batch.status[-1] == jaxdp.Status.INVALID

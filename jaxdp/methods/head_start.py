@@ -25,7 +25,7 @@ def values(problem: Problem, tol: Array | None, of_discounts: bool) -> Array | N
     prepared, backup = problem.prepared, problem.backup
     v, q = _shared(problem) if of_discounts else (None, prepared.R)
     maximises = backup.adapts and backup.risk_neutral and not backup.regularised
-    count = plan.contenders(*q.shape, prepared.model._structure)
+    count = plan.contenders(len(q), q.shape[1], prepared.model._structure, of_discounts)
     if not (maximises and count) or is_spread(prepared.model):  # Its rows would have to move between devices.
         return v
     return _among(problem, _contenders(problem, q, count), backup.value(q), tol, of_discounts)

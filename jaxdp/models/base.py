@@ -243,7 +243,7 @@ class Model(Immutable, ABC):
         """The transitions in their fastest form, such as float32, for sweeps whose result is checked."""
         return self
 
-    def _shared(self) -> "Model":
+    def _for_batch(self) -> "Model":
         """The form for a batch whose members share these transitions."""
         return self
 

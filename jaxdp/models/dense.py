@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
@@ -15,7 +16,7 @@ from jaxdp.models.rows import RowFunction, map_rows
 from jaxdp.models.tabular import Tabular, Term, sum_outcomes
 from jaxdp.numerics.arrays import eagerly_if_concrete, is_nonzero, matmul, pick, take
 from jaxdp.numerics.autodiff import finite
-from jaxdp.plan import GATHERED_ENTRIES, Structure
+from jaxdp.plan import GATHERED_ENTRIES, WIDE_BATCH, Structure
 
 
 class MDP(Tabular):
@@ -129,15 +130,15 @@ class MDP(Tabular):
     def _approximate(self) -> Self:
         return self._with(P=self.P.astype(jnp.float32))
 
-    def _shared(self) -> "MDP":
+    def _for_batch(self) -> "MDP":
         return _SharedMDP._unchecked(**vars(self))
 
     def _expect_of(self, pairs: Array, shared: bool) -> Map:
         rows = self.P.reshape(-1, self.n_states)
         if shared:
             return functools.partial(_product_for_batch, take(rows, pairs))
-        height = min(len(pairs), max(1, GATHERED_ENTRIES // self.n_states))
-        blocks = jnp.pad(pairs, (0, -len(pairs) % height)).reshape(-1, height)
+        n_blocks = -(-len(pairs) * self.n_states // GATHERED_ENTRIES)
+        blocks = jnp.pad(pairs, (0, -len(pairs) % n_blocks)).reshape(n_blocks, -1)
 
         # Neither copies the rows out, which would cost several passes over them.
         def in_blocks(v: Array) -> Array:
@@ -158,13 +159,26 @@ class MDP(Tabular):
 
 
 class _SharedMDP(MDP):
+    """A model in the first stage of a batch that shares it."""
+
     def _expect(self, v: Array) -> Array:
         return _product_for_batch(self.P.reshape(-1, self.n_states), v).reshape(self.P.shape[:2])
 
 
+@custom_vmap
 def _product_for_batch(rows: Array, v: Array) -> Array:
-    """`rows @ v`, whose batch axis comes first as in every loop, so nothing is transposed. For one v it is slow."""
-    return lax.dot_general(v, rows, (((0,), (1,)), ((), ())), precision=lax.Precision.HIGHEST)
+    """`rows @ v`, which cannot be differentiated in reverse."""
+    return matmul(rows, v)
+
+
+@_product_for_batch.def_vmap
+def _products(n: Any, batched: list[bool], rows: Array, v: Array) -> tuple[Array, bool]:
+    """Loops keep their batch axis first. Putting it there saves a transpose, but is slow for few vectors."""
+    if batched[0]:
+        return jax.vmap(matmul, (0, 0 if batched[1] else None))(rows, v), True
+    if not jax.export.is_symbolic_dim(n) and n < WIDE_BATCH:
+        return lax.optimization_barrier(matmul(rows, v.T)).T, True  # XLA would fold the transpose into the product.
+    return lax.dot_general(v, rows, (((1,), (1,)), ((), ())), precision=lax.Precision.HIGHEST), True
 
 
 @jax.custom_jvp

@@ -218,5 +218,5 @@ def _run_member(method: Method, batched: Any, problem: Problem, setting: Setting
     if not shares:
         return method(problem, setting._replace(shared=None))
     assert setting.shared
-    problem = problem.changed(prepared=problem.prepared._replace(model=problem.prepared.model._shared()))
-    return method(problem, setting._replace(shared=setting.shared._shared()))
+    problem = problem.changed(prepared=problem.prepared._replace(model=problem.prepared.model._for_batch()))
+    return method(problem, setting._replace(shared=setting.shared._for_batch()))
