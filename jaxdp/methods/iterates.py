@@ -44,7 +44,7 @@ class Progress(NamedTuple):
             return self._replace(work=self.work + sweeps)
         old, new = policies
         moved = row_sum(jnp.abs(new - old)) if is_float(new) else (new != old).astype(self.changing.dtype)
-        return self._replace(work=self.work + sweeps, changing=row_sum(moved) / len(moved))
+        return self._replace(work=self.work + sweeps, changing=moved.mean())
 
 
 class Iterate(NamedTuple):

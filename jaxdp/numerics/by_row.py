@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxdp.numerics.arrays import two_sum
+from jaxdp.numerics.arrays import is_spread, two_sum
 
 
 def any_in_row(*tables: Array) -> tuple[Array, ...]:
@@ -59,6 +59,8 @@ def row_sum(table: Array) -> Array:
     For a plain sum XLA would store the table and call a library, and it would repeat a written-out one in every kernel
     that reads it. `_idle` prevents both.
     """
+    if is_spread(table):  # Devices can combine only plain sums.
+        return table.sum(-1)
     return lax.reduce(table, np.zeros((), table.dtype), lambda a, b: a + _idle(b), (table.ndim - 1,))
 
 
@@ -67,6 +69,8 @@ row_sum.defjvp(lambda primals, tangents: (row_sum(*primals), tangents[0].sum(-1)
 
 def row_max(table: Array) -> Array:
     """The greatest entry of each row in the same way, or NaN if it holds one."""
+    if is_spread(table):
+        return row_maxima(table)[0]
     return lax.reduce(table, np.array(-np.inf, table.dtype), lambda a, b: lax.max(a, _idle(b)), (1,))
 
 
