@@ -164,9 +164,9 @@ def test_forest_hessian(x64):
     np.testing.assert_allclose(hessian, [[0, 80.19, -14.58], [80.19, 6480, -712.8], [-14.58, -712.8, 64.8]], atol=1e-8)
 
 
-@pytest.mark.parametrize("n", [60, 400])
+@pytest.mark.parametrize("n", [60, 400, 700])
 def test_barely_linked_regions(n):
-    """Mass crosses between two halves with probability 1e-7 one way and 3e-7 the other."""
+    """Mass crosses between two halves with probability 1e-7 one way and 3e-7 the other. Equal terms round alike."""
     half = np.arange(n) >= n // 2
     cross = np.where(half, 3e-7, 1e-7)[:, None]
     P = (np.where(half[:, None] == half[None], 1 - cross, cross) / (n // 2))[:, None].astype(np.float32)

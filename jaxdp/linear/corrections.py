@@ -4,7 +4,6 @@ The error is at most the residual times the system's amplification, the norm of 
 with more digits than the solution has, and corrections are solved for until that product is acceptable.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,7 +15,6 @@ from jaxdp.linear.chain import Chain
 from jaxdp.linear.system import System
 from jaxdp.numerics import loop
 from jaxdp.numerics.arrays import irregular, largest, roundoff
-from jaxdp.numerics.batching import in_64_bits
 from jaxdp.numerics.memory import MAX_INDEX
 
 
@@ -41,21 +39,6 @@ class Result(NamedTuple):
     def unsolved(cls, x: Array, steps: Array) -> "Result":
         unknown = jnp.array(jnp.inf, x.dtype)
         return cls(x, jnp.zeros_like(x), unknown, unknown, steps, jnp.array(False))
-
-
-def _wide_residual(transposed: bool, chain: Chain, b: Array, x: Array) -> tuple[Array, Array]:
-    wide, (gamma, complement) = x.astype(jnp.float64), chain.discount
-    residual = b + gamma * chain.precise_change(wide, transposed) - complement * wide
-    mean = chain.average(residual)
-    return (residual - mean).astype(x.dtype), mean.astype(x.dtype)
-
-
-def _precise_residual(system: System, b: Array, x: Array) -> tuple[Array, Array]:
-    """The centred residual, free of the rounding of x's size if the chain allows, and the mean that was taken out."""
-    if system.chain.has_precise_change:
-        return in_64_bits(functools.partial(_wide_residual, system.transposed), system.chain, b, x)
-    residual = b - system.apply(x)
-    return residual - system.chain.average(residual), system.chain.average(residual)
 
 
 def _measured_amplification(chain: Chain, active: Array) -> Array:
@@ -114,7 +97,7 @@ def solve(system: System, b: Array, mass: Array, goal: Goal, start: Result) -> R
         x = system.normalised(drifted, mass)
         # The second residual is what the correction left. Rounding x hides that from the first.
         pairs = jnp.stack([b, state.corrected]), jnp.stack([x, state.correction])
-        (residual, left), (mean, _) = lax.map(lambda pair: _precise_residual(system, *pair), pairs)
+        (residual, left), (mean, _) = lax.map(lambda pair: system.precise_residual(*pair), pairs)
         norm, left_norm, size, right, moved, corrected = system.norms(
             residual, left, x, b, state.correction, state.corrected
         )

@@ -13,7 +13,7 @@ from jaxdp.linear.chain import Chain
 from jaxdp.linear.system import Attempt, System, unsolved
 from jaxdp.models.base import Map
 from jaxdp.numerics import loop
-from jaxdp.numerics.arrays import matmul, roundoff, select
+from jaxdp.numerics.arrays import is_float, matmul, roundoff, select
 from jaxdp.numerics.autodiff import transpose
 
 # From b to x and the gain.
@@ -78,9 +78,14 @@ class _Refinement(NamedTuple):
     stalled: Array
 
 
-def solve(system: System, inverse: Inverse, b: Array, mass: Array, target: Array | float) -> tuple[Attempt, Array]:
-    """The solution and its gain. They are accurate even in slow modes, which a residual cannot resolve."""
+def solve(
+    system: System, inverse: Inverse, b: Array, mass: Array, target: Array | float, *, checked: bool
+) -> tuple[Attempt, Array]:
+    """The solution and its gain. If `checked`, they are accurate in slow modes too, which a residual cannot resolve."""
     chain, u, zeros = system.chain, roundoff(b.dtype), jnp.zeros_like(b)
+    # The rounding of a long row can pass for a residual, and refining that away would ruin the slow modes.
+    terms = chain.prepared.model._structure.terms + (chain.policy.shape[1] if is_float(chain.policy) else 0)
+    precise = checked and terms > plan.DIRECT_AIM / 2
     source = b
     if system.transposed:
         # The right side whose plain solution has the mass that is asked for.
@@ -94,7 +99,7 @@ def solve(system: System, inverse: Inverse, b: Array, mass: Array, target: Array
             change, gain = jax.vjp(inverse, zeros)[1]((state.residual, given))[0], zeros
         else:
             change, gain = inverse(state.residual)
-        new, residual = system.attempt(b, system.normalised(last.x + change, mass), last.steps + 1)
+        new, residual = system.attempt(b, system.normalised(last.x + change, mass), last.steps + 1, precise)
         best = select(first | (new.residual < last.residual), new, last)
         stalled = ~(new.residual < plan.SLOW_REFINEMENT * last.residual)
         return _Refinement(best, jnp.where(first, gain, state.gain), residual, stalled)

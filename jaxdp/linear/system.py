@@ -9,6 +9,7 @@ where E is `Chain.average`, and is zero for a chain that ends. This stays well p
 problem is (I - gamma P^T) y = b with the total mass E y given.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from jax import Array
 
 from jaxdp.linear.chain import Chain
 from jaxdp.numerics.arrays import maxima, roundoff
+from jaxdp.numerics.batching import in_64_bits
 
 
 class Attempt(NamedTuple):
@@ -53,9 +55,16 @@ class System:
         """(I - gamma P) x, in a form that keeps the digits of 1 - gamma."""
         return self.chain.discount.gamma * (x - self.step(x)) + self.chain.discount.complement * x
 
-    def attempt(self, b: Array, x: Array, steps: Array) -> tuple[Attempt, Array]:
+    def precise_residual(self, b: Array, x: Array) -> tuple[Array, Array]:
+        """The centred residual, free of the rounding of x's size if the chain allows, and the mean taken out."""
+        if self.chain.has_precise_change:
+            return in_64_bits(functools.partial(_wide_residual, self.transposed), self.chain, b, x)
+        residual = b - self.apply(x)
+        return self.centre(residual), self.chain.average(residual)
+
+    def attempt(self, b: Array, x: Array, steps: Array, precise: bool = False) -> tuple[Attempt, Array]:
         """How good x is, and its residual."""
-        residual = self.centre(b - self.apply(x))
+        residual = self.precise_residual(b, x)[0] if precise else self.centre(b - self.apply(x))
         error, own, right = self.norms(residual, x, b)
         return Attempt(x, error, own + right, steps), residual
 
@@ -73,6 +82,13 @@ class System:
         weight = 1 / (jnp.abs(b) + jnp.abs(x - self.step(x)) + roundoff(x.dtype) ** 2)
         total = self.chain.average(weight)
         return self.chain.average(weight * (b - self.apply(x))) / jnp.where(total > 0, total, 1)
+
+
+def _wide_residual(transposed: bool, chain: Chain, b: Array, x: Array) -> tuple[Array, Array]:
+    wide, (gamma, complement) = x.astype(jnp.float64), chain.discount
+    residual = b + gamma * chain.precise_change(wide, transposed) - complement * wide
+    mean = chain.average(residual)
+    return (residual - mean).astype(x.dtype), mean.astype(x.dtype)
 
 
 def unsolved(x: Array) -> Attempt:
