@@ -15,8 +15,8 @@ pytestmark = pytest.mark.skipif(
 
 
 def _solve_and_gradient(kind):
-    mdp = {"dense": h100.dense(3000, 10), "small": h100.dense(60, 4), "sparse": h100.sparse(10**6, 10, 16)}[kind]
-    gradient = jax.grad(lambda R, mdp: jaxdp.solve(mdp.replace(R=R), 0.99).value.mean())
+    mdp = {"dense": h100.dense(3000, 10), "small": h100.dense(83, 2), "sparse": h100.sparse(10**6, 10, 16)}[kind]
+    gradient = jax.grad(lambda R, mdp: jaxdp.solve(mdp.replace(R=R), 0.999 if kind == "small" else 0.99).value.mean())
     program = h100.compiled(gradient, mdp.R, mdp)
     innermost = [loop.trips for loop in program.loops() if not program.loops(loop)]
     return {"innermost": innermost, "round": program.round(h100.entries(mdp))}

@@ -74,22 +74,25 @@ def row_max(table: Array) -> Array:
     return lax.reduce(table, np.array(-np.inf, table.dtype), lambda a, b: lax.max(a, _idle(b)), (1,))
 
 
-def _added_in_two_floats(a: tuple, b: tuple) -> tuple:
-    sums = []
-    for i in range(0, len(a), 2):
-        total, lost = two_sum(a[i], b[i])
-        lost = jnp.where(jnp.isfinite(total), lost + (a[i + 1] + b[i + 1]), 0)
-        high = total + lost
-        sums += [high, jnp.where(jnp.isfinite(high), lost - (high - total), 0)]
-    return tuple(sums)
+def _added_in_two_floats(a: Array, b: Array) -> Array:
+    """Only `lax` is used: `jnp.where` is a call, and a call inside a reduction can crash XLA."""
+    total, lost = two_sum(lax.real(a), lax.real(b))
+    zero = np.zeros((), total.dtype)
+    lost = lax.select(lax.is_finite(total), lost + (lax.imag(a) + lax.imag(b)), zero)
+    high = total + lost
+    return lax.complex(high, lax.select(lax.is_finite(high), lost - (high - total), zero))
 
 
 @jax.custom_jvp
 def accurate_totals(*tables: Array) -> tuple[Array, ...]:
-    """`row_totals` with one rounding, however long the rows and in whatever order they are added up."""
-    operands = tuple(x for table in tables for x in (table, jnp.zeros_like(table)))
-    starts = tuple(np.zeros((), x.dtype) for x in operands)
-    return lax.reduce(operands, starts, _added_in_two_floats, (tables[0].ndim - 1,))[::2]
+    """`row_totals` with one rounding, however long the rows and in whatever order they are added up.
+
+    A sum and what it has lost are the parts of one complex number, so that XLA cannot drop the second as unread.
+    """
+    pairs = tuple(lax.complex(table, jnp.zeros_like(table)) for table in tables)
+    starts = tuple(np.zeros((), x.dtype) for x in pairs)
+    sums = lax.reduce(pairs, starts, lambda a, b: tuple(map(_added_in_two_floats, a, b)), (tables[0].ndim - 1,))
+    return tuple(x.real for x in sums)
 
 
 accurate_totals.defjvp(functools.partial(_totals_jvp, accurate_totals), symbolic_zeros=True)
