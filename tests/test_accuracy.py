@@ -177,6 +177,36 @@ def test_barely_linked_regions(n):
     np.testing.assert_allclose(jaxdp.occupancy(mdp, policy, 0.999999), visits, rtol=1e-5)
 
 
+@pytest.mark.parametrize("chance", [1e-7, 1e-11, 1e-13])
+def test_barely_linked_regions_of_a_float64_operator(chance, x64):
+    """It has no residual with more digits than its own. The halves make a chain of two states."""
+    half, gamma = np.arange(700) >= 350, 1 - chance
+    there, back = 0.1 * chance, 0.3 * chance
+    cross = np.where(half, back, there)[:, None]
+    P = np.where(half[:, None] == half[None], 1 - cross, cross)[:, None] / 350
+    mdp = jaxdp.OperatorMDP(jnp.matmul, P, 1.0 * half[:, None])
+    share = ((1 - gamma) / 2 + gamma * back) / (1 - gamma + gamma * (there + back))
+    visits = jaxdp.occupancy(mdp, np.zeros(700, int), gamma)
+    np.testing.assert_allclose((1 - gamma) * visits[:, 0], np.where(half, 1 - share, share) / 350, rtol=1e-8)
+
+
+def test_derivatives_across_barely_linked_regions_of_short_rows():
+    rng, half = np.random.default_rng(0), np.arange(100) >= 50
+    next_state = rng.integers(50, size=(100, 1, 7)) + 50 * (half[:, None, None] ^ (np.arange(7) == 6))
+    prob = np.where(np.arange(7) == 6, 1e-4, rng.random((100, 1, 7)))
+    mdp = jaxdp.SparseMDP(next_state, prob / prob.sum(-1, keepdims=True), np.ones((100, 1)))
+    gammas, weights = 1 - 2.0 ** -np.array([17, 20, 23]), half - 0.5
+
+    def contrast(R, gamma):
+        return jaxdp.solve(mdp.replace(R=R), gamma).value @ weights
+
+    found = jax.jit(jax.vmap(jax.grad(contrast), (None, 0)))(mdp.R, gammas)
+    P = as_stored(np.asarray(jaxdp.to_dense(mdp).P))[:, 0]
+    for gradient, gamma in zip(found, gammas, strict=True):
+        exact = np.linalg.solve(np.eye(100) - gamma * P.T, weights)
+        assert np.abs(gradient[:, 0] - exact).sum() <= 1e-4 * np.abs(exact).sum()
+
+
 @pytest.mark.parametrize("n", [3, 40])
 def test_a_heavy_penalty_costs_other_states_no_digits(n):
     P, R = well_mixed(n)

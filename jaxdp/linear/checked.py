@@ -56,8 +56,7 @@ def _directly(transposed: bool, task: _Task, so_far: Result) -> Result:
     system, inverse, shift = System(chain, transposed), direct.init(chain), chain.discount.complement - complement
 
     def solved(b: Array, steps: Array) -> Result:
-        last, gain = direct.solve(system, inverse, b, mass, goal.residual, checked=True)
-        ok = last.within(plan.RESIDUAL_NOISE, goal.residual)
+        last, gain, ok = direct.solve(system, inverse, b, mass, goal.residual, checked=True)
         return Result(last.x, gain, last.residual, plan.RESIDUAL_AIM * u * last.size, steps + last.steps, ok)
 
     def again(state: tuple[Result, Array, Array]) -> tuple[Result, Array, Array]:

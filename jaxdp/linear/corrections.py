@@ -101,7 +101,7 @@ def solve(system: System, b: Array, mass: Array, goal: Goal, start: Result) -> R
         norm, left_norm, size, right, moved, corrected = system.norms(
             residual, left, x, b, state.correction, state.corrected
         )
-        rounding = u * (corrected if chain.has_precise_change else size)
+        rounding = u * corrected if chain.has_precise_change else jnp.maximum(u * size, system.rounding(x))
         # Krylov steps can make or lose mass. Restoring more than rounding leaves a residual that only the first shows.
         restored = system.transposed & (system.norms(x - drifted)[0] > plan.RESIDUAL_NOISE * u * size)
         explained = (corrected > 0) & ~restored

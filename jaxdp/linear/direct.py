@@ -16,8 +16,12 @@ from jaxdp.numerics import loop
 from jaxdp.numerics.arrays import is_float, matmul, roundoff, select
 from jaxdp.numerics.autodiff import transpose
 
-# From b to x and the gain.
-Inverse = Callable[[Array], tuple[Array, Array]]
+
+class Inverse(NamedTuple):
+    solve: Callable[[Array], tuple[Array, Array]]
+    """From b to x and the gain."""
+    longest: Callable[[], Array]
+    """The most steps that it adds b up over. Its error is a few roundoffs of that sum, before any of it cancels."""
 
 
 def factor(chain: Chain, complement: Array, step: Map | None = None) -> Map:
@@ -41,7 +45,7 @@ def init(chain: Chain) -> Inverse:
         x = whole(b)
         return x, chain.discount.complement * chain.average(x)
 
-    return solve
+    return Inverse(solve, lambda: whole(jnp.ones(len(chain.ended), chain.dtype)).max())
 
 
 def _regenerative(chain: Chain) -> Inverse:
@@ -68,7 +72,7 @@ def _regenerative(chain: Chain) -> Inverse:
         gain = reward / jnp.where(trip > 0, trip, 1)
         return x - gain * time, gain
 
-    return solve
+    return Inverse(solve, time.max)
 
 
 class _Refinement(NamedTuple):
@@ -76,16 +80,27 @@ class _Refinement(NamedTuple):
     gain: Array
     residual: Array
     stalled: Array
+    spurious: Array
+    """Whether the last correction was too large to be the error of a direct solve."""
 
 
 def solve(
     system: System, inverse: Inverse, b: Array, mass: Array, target: Array | float, *, checked: bool
-) -> tuple[Attempt, Array]:
-    """The solution and its gain. If `checked`, they are accurate in slow modes too, which a residual cannot resolve."""
-    chain, u, zeros = system.chain, roundoff(b.dtype), jnp.zeros_like(b)
-    # The rounding of a long row can pass for a residual, and refining that away would ruin the slow modes.
+) -> tuple[Attempt, Array, Array]:
+    """The solution, its gain and whether it is accurate. If `checked`, that takes in the slow modes.
+
+    Rounding can pass for a residual, and a slow mode amplifies the correction for it. So with long rows or a long
+    horizon the residual is taken precisely. A chain that does not allow that refuses any correction that is larger
+    than the error it should remove.
+    """
+    chain, u, zeros, no = system.chain, roundoff(b.dtype), jnp.zeros_like(b), jnp.array(False)
     terms = chain.prepared.model._structure.terms + (chain.policy.shape[1] if is_float(chain.policy) else 0)
-    precise = checked and terms > plan.DIRECT_AIM / 2
+    precise = checked and chain.has_precise_change and (terms > plan.DIRECT_AIM / 2 or chain.plan.long_horizon)
+    summed = inverse.longest() * system.norms(b)[0] if checked and not chain.has_precise_change else None
+
+    def most_error(reached: Attempt) -> Array:
+        return (plan.RESIDUAL_NOISE + terms) * u * (summed + reached.size)
+
     source = b
     if system.transposed:
         # The right side whose plain solution has the mass that is asked for.
@@ -96,15 +111,20 @@ def solve(
         last, first = state.reached, state.reached.steps == 0
         if system.transposed:
             given = jnp.where(first & chain.singular, mass, 0)
-            change, gain = jax.vjp(inverse, zeros)[1]((state.residual, given))[0], zeros
+            change, gain = jax.vjp(inverse.solve, zeros)[1]((state.residual, given))[0], zeros
         else:
-            change, gain = inverse(state.residual)
+            change, gain = inverse.solve(state.residual)
         new, residual = system.attempt(b, system.normalised(last.x + change, mass), last.steps + 1, precise)
-        best = select(first | (new.residual < last.residual), new, last)
+        spurious = no if summed is None else ~first & (system.norms(new.x - last.x)[0] > most_error(last))
+        best = select(first | ((new.residual < last.residual) & ~spurious), new, last)
         stalled = ~(new.residual < plan.SLOW_REFINEMENT * last.residual)
-        return _Refinement(best, jnp.where(first, gain, state.gain), residual, stalled)
+        return _Refinement(best, jnp.where(first, gain, state.gain), residual, stalled, spurious)
 
     def finished(state: _Refinement) -> Array:
-        return state.reached.within(plan.DIRECT_AIM, target) | state.stalled
+        return state.reached.within(plan.DIRECT_AIM, target) | state.stalled | state.spurious
 
-    return loop.iterate(refine, _Refinement(unsolved(zeros), zeros, source, jnp.array(False)), finished)[:2]
+    reached, gain, _, _, spurious = loop.iterate(refine, _Refinement(unsolved(zeros), zeros, source, no, no), finished)
+    ok = reached.within(plan.RESIDUAL_NOISE, target)
+    if summed is not None:
+        ok |= spurious & (most_error(reached) <= plan.linear_accuracy(b.dtype) * reached.size)
+    return reached, gain, ok

@@ -64,7 +64,7 @@ def _by_krylov(chain: Chain, b: Array, target: Array, active: Array) -> Correcti
 
 
 def _by_band(chain: Chain, b: Array, target: Array) -> Correction:
-    last, gain = direct.solve(System(chain), direct.init(chain), b, jnp.zeros_like(b), target, checked=False)
+    last, gain, _ = direct.solve(System(chain), direct.init(chain), b, jnp.zeros_like(b), target, checked=False)
     return Correction(last.x, _gains(chain, gain))
 
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.linear.chain import Chain
-from jaxdp.numerics.arrays import maxima, roundoff
+from jaxdp.numerics.arrays import RESCALE, maxima, roundoff
 from jaxdp.numerics.batching import in_64_bits
 
 
@@ -61,6 +61,10 @@ class System:
             return in_64_bits(functools.partial(_wide_residual, self.transposed), self.chain, b, x)
         residual = b - self.apply(x)
         return self.centre(residual), self.chain.average(residual)
+
+    def rounding(self, x: Array) -> Array:
+        """The rounding of a product, as a second one shows it. Many equal terms round alike, and then it adds up."""
+        return self.norms(self.centre(self.step(RESCALE * x) / RESCALE - self.step(x)))[0]
 
     def attempt(self, b: Array, x: Array, steps: Array, precise: bool = False) -> tuple[Attempt, Array]:
         """How good x is, and its residual."""

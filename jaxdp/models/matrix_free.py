@@ -12,12 +12,9 @@ from jaxdp import plan
 from jaxdp.models import checks, inputs, probing
 from jaxdp.models.base import Differences, Entries, Model, RowSums
 from jaxdp.models.dense import MDP
-from jaxdp.numerics.arrays import eagerly_if_concrete, pick, roundoff, take
+from jaxdp.numerics.arrays import RESCALE, eagerly_if_concrete, pick, roundoff, take
 from jaxdp.numerics.autodiff import finite, overwrite
 from jaxdp.plan import Structure
-
-# The golden ratio's inverse has no short binary form, so scaling a vector by it changes every rounding.
-_RESCALE = 0.6180339887
 
 
 class MatrixFree(Model):
@@ -52,10 +49,10 @@ class MatrixFree(Model):
     def _differences(self, high: Array, low: Array) -> Differences:
         # Single terms are out of reach, so the rounding is measured: a second product, of a rescaled
         # vector, rounds differently, and the worst disagreement over all rows sets the allowance for each.
-        vectors = jnp.stack([jnp.ones_like(high), high, _RESCALE * high, low])
+        vectors = jnp.stack([jnp.ones_like(high), high, RESCALE * high, low])
         mass, mean, rescaled, fine = lax.map(self._expect, vectors)
         size = self._magnitudes()._expect(jnp.abs(high))
-        disagreement = jnp.abs(rescaled / _RESCALE - mean) / jnp.where(size > 0, size, 1)
+        disagreement = jnp.abs(rescaled / RESCALE - mean) / jnp.where(size > 0, size, 1)
         allowance = 2 * jnp.max(finite(disagreement)) + 2 * roundoff(self.dtype)
         change = (mean / mass - high[:, None]) + (fine - low[:, None])
         return Differences(change, (size + jnp.abs(high)[:, None]) / 4, allowance * size)

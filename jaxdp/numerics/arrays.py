@@ -15,6 +15,8 @@ from jaxdp.numerics.modes import plain_modes
 
 # A float32 sum of more terms than this could lose 1e-4 of its size.
 LONG_SUM = 1024
+# The golden ratio's inverse has no short binary form, so scaling a vector by it changes every rounding.
+RESCALE = 0.6180339887
 # From this size on, XLA hands a plain reduction to a library kernel, whose `min` and `max` skip NaN.
 _LIBRARY_SIZE = 4096
 
