@@ -121,12 +121,18 @@ CPU_CHUNK_BYTES = 2**22
 """A CPU is fastest while the part of a batch that it works on stays in cache."""
 ACCELERATOR_CHUNK_BYTES = 2**30
 """An accelerator needs enough work to fill it."""
-UNCHUNKED = 2
+UNCHUNKED = 1.5
 """A batch of up to this many chunks is taken whole. Cutting it up would cost more compiling than it saves."""
 CPU_ALONE_BYTES = 2**17
 """A member that needs this much keeps a CPU busy alone, and then need not wait for the slowest of a chunk."""
-SHARED_MEMBER_BYTES = 2**14
-"""The most that a member counts for if its batch shares a matrix, whose product needs hundreds of columns."""
+
+
+def shared_member_bytes(of_discounts: bool) -> int:
+    """The most that a member counts for if its batch shares a matrix, whose product is fastest with 256 columns.
+
+    Discounts make do with 128, a few percent slower, since their tables would dwarf what the caller holds.
+    """
+    return CPU_CHUNK_BYTES // (128 if of_discounts else 256)
 
 
 def widest_band(n_states: int) -> int:

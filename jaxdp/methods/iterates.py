@@ -43,8 +43,8 @@ class Progress(NamedTuple):
         if policies is None:
             return self._replace(work=self.work + sweeps)
         old, new = policies
-        moved = row_sum(jnp.abs(new - old)) if is_float(new) else (new != old).astype(self.changing.dtype)
-        return self._replace(work=self.work + sweeps, changing=moved.mean())
+        moved = row_sum(jnp.abs(new - old)).sum() if is_float(new) else (new != old).sum(dtype=jnp.int32)
+        return self._replace(work=self.work + sweeps, changing=moved.astype(self.changing.dtype) / len(new))
 
 
 class Iterate(NamedTuple):
@@ -63,11 +63,10 @@ class Setting(NamedTuple):
 
     limits: Limits
     init: Array | None
-    """Centred already."""
     progress: Progress
     active: Array
-    shared: Model | None
-    """The model's `_approximate` form, if the members of a batch share its matrix."""
+    shared: Model | None = None
+    """The model, if the members of a batch share its matrix. Sweeps are given its `_approximate` form."""
 
 
 def noise(span: Span) -> Array:

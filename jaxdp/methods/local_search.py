@@ -70,7 +70,7 @@ def run(problem: Problem, setting: Setting, *, sweeps: bool) -> tuple[Estimate, 
 
     The problem must list the best actions for the starting values. The estimate's policy is of all the actions.
     """
-    first = _back_up(problem, problem.prepared, value_iteration.start(problem, setting), setting.progress)
+    first = _back_up(problem, problem.prepared, problem.starting_values(setting.init), setting.progress)
     chosen_by_us = sweeps and setting.limits.sweeps is None
 
     def step(old: Search) -> Search:

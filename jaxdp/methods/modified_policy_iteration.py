@@ -3,7 +3,7 @@
 from functools import partial
 
 import jax
-from jax import Array
+from jax import Array, lax
 
 from jaxdp import plan
 from jaxdp.methods import iterates, partial_evaluation, value_iteration
@@ -30,6 +30,13 @@ def run(problem: Problem, setting: Setting) -> tuple[Estimate, Array]:
         stop = iterates.Stop(problem, setting, first.span, problem.prepared.plan.sweep_budget, patience=1)
     else:
         stop = iterates.Stop(problem, setting, first.span, plan.MOST_BACKUPS, plan.FROZEN_BACKUPS)
-    with jax.named_scope("rounds"):  # For profiles.
-        last = loop.iterate(partial(step, problem, setting), first, until=stop)
-    return stop.verdict(last)
+
+    def rounds(first: Iterate) -> Iterate:
+        own = setting._replace(shared=setting.shared and setting.shared._approximate())
+        with jax.named_scope("rounds"):  # For profiles.
+            return loop.iterate(partial(step, problem, own), first, until=stop)
+
+    if setting.shared is None:
+        return stop.verdict(rounds(first))
+    # After a head start, the copy of a shared matrix is seldom needed.
+    return stop.verdict(lax.cond(loop.in_any_member(~stop(first)), rounds, lambda first: first, first))

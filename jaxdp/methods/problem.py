@@ -209,6 +209,9 @@ class Problem(Record):
         low, high = extremes(v)
         return v - jnp.where(self.relative, low / 2 + high / 2, 0)
 
+    def starting_values(self, init: Array | None) -> Array:
+        return jnp.zeros_like(self.prepared.R[:, 0]) if init is None else self.centred(init)
+
     def action_values(self, v: Array) -> Float[Array, "S A"]:
         return self.backup.action_values(self.prepared, self.discount, v)
 

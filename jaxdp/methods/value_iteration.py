@@ -2,8 +2,7 @@
 
 from functools import partial
 
-import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxdp import bounds, plan
 from jaxdp.methods import iterates
@@ -19,12 +18,8 @@ def back_up(problem: Problem, v: Array, q: Array, progress: Progress) -> Iterate
     return Iterate(v, q, values, policy, span, progress.after(problem, values, span))
 
 
-def start(problem: Problem, setting: Setting) -> Array:
-    return jnp.zeros_like(problem.prepared.R[:, 0]) if setting.init is None else setting.init
-
-
 def init(problem: Problem, setting: Setting) -> Iterate:
-    v = start(problem, setting)
+    v = problem.starting_values(setting.init)
     # The mean action values of zero are the rewards, which saves reading the model.
     known = setting.init is None and problem.backup.risk_neutral
     return back_up(problem, v, problem.prepared.R if known else problem.action_values(v), setting.progress)
@@ -33,6 +28,9 @@ def init(problem: Problem, setting: Setting) -> Iterate:
 def step(problem: Problem, last: Iterate) -> Iterate:
     # Subtracting a constant changes neither the policy nor the span, and keeps the values small (White, 1963).
     v = problem.centred(last.values)
+    # XLA would otherwise store what follows from these two tables outside the loop, and each backup would read more.
+    v, R, mass = lax.optimization_barrier((v, problem.prepared.R, problem.prepared.mass))
+    problem = problem.changed(prepared=problem.prepared._replace(R=R, mass=mass))
     return back_up(problem, v, problem.action_values(v), last.progress)
 
 

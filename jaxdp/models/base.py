@@ -208,6 +208,10 @@ class Model(Immutable, ABC):
         """`_expect`, in which a chance too small to compute with has some larger weight."""
         return self._expect(x)
 
+    def _edges_from(self, pairs: Float[Array, "S A"]) -> Float[Array, " S"]:
+        """The transpose of `_edges`. Both take flags, and only where the result is positive counts."""
+        return transpose(self._edges, pairs[:, 0])(pairs)
+
     def _numbered(self, start: Any) -> Any:
         """A start in which any state that is given by name is its index."""
         return start

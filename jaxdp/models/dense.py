@@ -91,7 +91,14 @@ class MDP(Tabular):
         return matmul(self.P, v)
 
     def _edges(self, x: Array) -> Array:
-        return jnp.where(is_nonzero(self.P), x[None, None], 0).sum(-1)
+        return self._moves_among(x[None, None], (2,))
+
+    def _edges_from(self, pairs: Array) -> Array:
+        return self._moves_among(pairs[..., None], (0, 1))
+
+    def _moves_among(self, flags: Array, axes: tuple[int, ...]) -> Array:
+        """A sum would store a copy of P. The barrier keeps XLA from searching constant flags while it compiles."""
+        return (is_nonzero(self.P) & lax.optimization_barrier(flags > 0)).any(axes).astype(flags.dtype)
 
     def _transition(self, transposed: bool) -> Map:
         P = self.P[:, 0]  # Dropping the axis inside a loop costs XLA a copy.

@@ -134,7 +134,7 @@ class Prepared(NamedTuple):
 
         x, magnitudes = x.astype(self.R.dtype), self.model._magnitudes()
         if magnitudes is None:
-            return apply(self.model._edges, x) > 0
+            return (self.model._edges_from(x) if transposed else self.model._edges(x)) > 0
         return without_noise(apply(self.mean, x), apply(self._replace(model=magnitudes).mean, x)) > 0
 
     def can_enter(self, states: Bool[Array, " S"]) -> Bool[Array, "S A"]:

@@ -184,11 +184,10 @@ class SparseMDP(Tabular):
         return reweighted(self, fn, actions, weights)
 
     def _restricted(self, actions: Array | None, weights: Array) -> "SparseMDP":
-        next_state, prob = self.next_state, self.prob
-        if actions is not None:
-            next_state, prob = pick(next_state, actions), pick(prob, actions)
-        shape = (self.n_states, 1, -1)
-        prob = weights[..., None] * finite(prob)
+        next_state, prob, shape = self.next_state, self.prob, (self.n_states, 1, -1)
+        if actions is not None:  # Adding the axis of one action afterwards would cost XLA a copy.
+            next_state, prob = pick(next_state, actions[:, None]), pick(prob, actions[:, None])
+        prob = weights.reshape(self.n_states, -1, 1) * finite(prob)
         return SparseMDP._unchecked(next_state=next_state.reshape(shape), prob=prob.reshape(shape))
 
     def _approximate(self) -> Self:

@@ -99,11 +99,12 @@ def widened(x: Array) -> Array:
 
 
 def pick(table: Array, column: Array) -> Array:
-    """`table[s, column[s]]` for every row s."""
+    """`table[s, column[s]]` for every row s. The columns are `[S]` or `[S, 1]`."""
     S, A = table.shape[:2]
     if is_spread(table, column):  # This form is slower, but keeps rows that are sharded where they are.
         return jax.vmap(take)(table, column)
-    return take(table.reshape(S * A, *table.shape[2:]), jnp.arange(S, dtype=jnp.int32) * A + column.clip(0, A - 1))
+    first = jnp.arange(S, dtype=jnp.uint32).reshape(column.shape) * A  # With no sign, it is clamped on one side only.
+    return take(table.reshape(S * A, *table.shape[2:]), first + jnp.minimum(column.astype(jnp.uint32), A - 1))
 
 
 def take_along(table: Array, columns: Array) -> Array:

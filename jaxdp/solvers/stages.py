@@ -155,7 +155,7 @@ def _back_up(
             unlogged = Log.empty(0, prepared.R[:, 0], False)
             values, policy = _run(how, given, brief, values, unlogged, valid)[0].values, None
     if problem.backup.searches(prepared):
-        best = shortlist.greedy(problem.whole, _starting_values(problem, values), problem.discount.gamma, prepared.plan)
+        best = shortlist.greedy(problem.whole, problem.starting_values(values), problem.discount.gamma, prepared.plan)
         problem, valid = problem.changed(prepared=best), valid & best.valid()
         method = method and partial(local_search.run, sweeps=method is modified_policy_iteration.run)
     if method is None:
@@ -168,10 +168,6 @@ def _back_up(
     return estimate, valid & ~good & (problem.episodic | ~estimate.cut_short), valid
 
 
-def _starting_values(problem: Problem, values: Array | None) -> Array:
-    return jnp.zeros_like(problem.prepared.R[:, 0]) if values is None else problem.centred(values)
-
-
 def _following(problem: Problem, policy: Array) -> tuple[Problem, Array]:
     """The problem of evaluating a policy, and whether that is valid."""
     if problem.prepared.shortlist:
@@ -182,7 +178,7 @@ def _following(problem: Problem, policy: Array) -> tuple[Problem, Array]:
 
 def _unproved(problem: Problem, values: Array | None, policy: Array | None, log: Log) -> Estimate:
     """Where policy iteration starts if it runs alone: from the given policy, or else the greedy one."""
-    R, v, no = problem.prepared.R, _starting_values(problem, values), jnp.array(False)
+    R, v, no = problem.prepared.R, problem.starting_values(values), jnp.array(False)
     if policy is None:
         policy = problem.backup.policy(R if values is None else problem.action_values(v))
         policy = shortlist.taken(problem.prepared, policy) if problem.backup.adapts else policy
@@ -199,24 +195,27 @@ def _run(
 
     def member_bytes(batched: Any) -> int:
         if shapes.shares_matrix(batched[0].prepared):
-            return min(table_bytes, plan.SHARED_MEMBER_BYTES)
+            return min(table_bytes, plan.shared_member_bytes(_of_discounts(batched[0])))
         return table_bytes + sum(leaf.size for leaf in jax.tree.leaves(shapes.model)) * shapes.R.dtype.itemsize
 
-    init = None if init is None else problem.centred(init)
-    setting = Setting(limits, init, Progress.none(problem, log), active, problem.prepared.model._approximate())
+    setting = Setting(limits, init, Progress.none(problem, log), active)
     estimate, good = knowing_batch(partial(_run_member, method), problem, setting, member_bytes=member_bytes)
     # A batch would otherwise copy its given policies out of each chunk.
     return estimate if problem.backup.adapts else estimate._replace(policy=problem.backup.policy(R)), good
 
 
+def _of_discounts(batched: Problem) -> bool:
+    """Whether a batch, in which the flagged leaves vary, shares its model and its backup."""
+    return not any(jax.tree.leaves((batched.prepared, batched.backup)))
+
+
 def _run_member(method: Method, batched: Any, problem: Problem, setting: Setting) -> tuple[Estimate, Array]:
     shares = bool(batched) and problem.prepared.shares_matrix(batched[0].prepared)
     if method is modified_policy_iteration.run and setting.limits.sweeps is None and setting.init is None:
-        of_discounts = shares and not any(jax.tree.leaves((batched[0].prepared, batched[0].backup)))
+        of_discounts = shares and _of_discounts(batched[0])
         if of_discounts or not shares:  # Otherwise each member would read rows of its own.
             setting = setting._replace(init=head_start.values(problem, setting.limits.tol, of_discounts))
     if not shares:
-        return method(problem, setting._replace(shared=None))
-    assert setting.shared
-    problem = problem.changed(prepared=problem.prepared._replace(model=problem.prepared.model._for_batch()))
-    return method(problem, setting._replace(shared=setting.shared._for_batch()))
+        return method(problem, setting)
+    shared = problem.prepared.model._for_batch()
+    return method(problem.changed(prepared=problem.prepared._replace(model=shared)), setting._replace(shared=shared))
