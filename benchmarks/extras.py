@@ -33,7 +33,8 @@ Lines = Iterator[tuple[str, str, str]]
 def _solve(name: str, seed: int, scale: float) -> Row:
     jax.devices()
     idle = peak_memory()
-    return ours.measure(workloads.build(name, seed, scale))[0] | {"idle": idle}
+    row, call = ours.measure(workloads.build(name, seed, scale))
+    return row | {"idle": idle, "time": median_time(call)}
 
 
 @functools.cache

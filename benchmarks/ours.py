@@ -18,7 +18,7 @@ _LOOP_BYTES = 6e9
 
 
 def measure(case: Case) -> tuple[Row, Callable[[], Answer]]:
-    """Times the jitted solver, whose traced model is checked again at every call. Also returns that call."""
+    """The first call and the memory of the jitted solver, and a call to time. Each checks the traced model again."""
     program, arguments = case.program(), case.arguments
     reset_peak_memory()
     compiling, compiled = timed(lambda: program.lower(*arguments).compile())
@@ -32,7 +32,6 @@ def measure(case: Case) -> tuple[Row, Callable[[], Answer]]:
     row = {
         "first": compiling + running,
         "peak": peak_memory(),
-        "time": median_time(call),
         "temp": compiled.memory_analysis().temp_size_in_bytes,
         "model_bytes": sum(x.nbytes for x in jax.tree.leaves(case.model)),
         "states": case.model.n_states,

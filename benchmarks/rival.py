@@ -42,7 +42,7 @@ def program(case: Case, sweeps: int) -> Any:
 
 def _trial(case: Case, sweeps: int, value: Array, limit: float, room: float) -> tuple[Row, Callable | None]:
     """Allows more and more rounds, until the loop finishes or would pass the limit. Also returns the call, if so."""
-    compiling, compiled = timed(lambda: program(case, sweeps).lower(*case.arguments, 1).compile())
+    compiled = program(case, sweeps).lower(*case.arguments, 1).compile()
     row: Row = {"sweeps": sweeps, "temp": compiled.memory_analysis().temp_size_in_bytes}
     if row["temp"] > room:
         return row | {"note": f"needs {size(row['temp'])}"}, None
@@ -60,7 +60,7 @@ def _trial(case: Case, sweeps: int, value: Array, limit: float, room: float) -> 
         most = min(int(most * min(30, max(2, 1.2 * limit / time))), 2**30)
     if not (difference := jnp.abs(found - value).max()) <= 2 * case.tol:
         raise AssertionError(f"the loop differs by {difference:.1e}")
-    return row | {"time": min(time, timed(call)[0]), "first": compiling + time}, call
+    return row | {"time": min(time, timed(call)[0])}, call
 
 
 def compare(

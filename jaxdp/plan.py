@@ -232,6 +232,8 @@ STALLED = 0.999
 """Sweeps whose change shrinks by less than this in a stride have stalled, if it is also small enough to be noise."""
 SWEEP_NOISE = 256
 """In roundoffs, the most noise that each sweep of a correction is seen to add."""
+INDEPENDENT_SHARE = 1e-3
+"""Anderson's mix ignores a change with less of its square than this in a new direction. Its sums are that rough."""
 
 
 def contenders(n_states: int, n_actions: int, structure: Structure, shared: bool) -> int:
@@ -262,12 +264,19 @@ class Schedule(NamedTuple):
     fewest: int
     most: int
     """While the policy is still changing."""
+    accelerated: bool = False
+    """Whether to try Anderson's mix after each stride, which costs about as much as 3 sweeps of short rows."""
 
 
 def sweep_schedule(plan: Plan, n_states: int, n_actions: int, structure: Structure, restricted: bool) -> Schedule:
     """Evaluating a policy closely is wasted while it still changes, but so is a backup for only a sweep or two."""
     if not restricted:  # Each sweep reads the whole model, and can improve the policy as it goes.
-        return Schedule(Stride(1, HEAVY_STRIDE if structure.dense else 4), plan.sweep_budget, plan.sweep_budget)
+        if not structure.dense:  # A stride of some 16 actions' work keeps the mix to a small part of the time.
+            return Schedule(
+                Stride(2 if n_actions >= 8 else 4, 4), plan.sweep_budget, plan.sweep_budget, accelerated=True
+            )
+        # A matrix product does some hundreds of terms for a state in the time that the mix takes.
+        return Schedule(Stride(1, HEAVY_STRIDE), plan.sweep_budget, plan.sweep_budget, n_states * n_actions >= 512)
     # A backup costs A sweeps, and copying long rows as much again. A test costs as much as a sweep of short rows,
     # or several of a tiny chain.
     terms = min(structure.terms, 10) if structure.after_states else structure.terms
@@ -276,7 +285,8 @@ def sweep_schedule(plan: Plan, n_states: int, n_actions: int, structure: Structu
         stride = Stride(16, 16) if terms <= 10 else Stride(8, 8)  # Longer rows mix sooner.
     else:
         stride = Stride(4, LIGHT_STRIDE) if terms <= 64 else Stride(1, 4)
-    return Schedule(stride, fewest, min(most, plan.sweep_budget))
+    # Where a matrix is slow to settle, a direct solve soon takes over.
+    return Schedule(stride, fewest, min(most, plan.sweep_budget), accelerated=terms > 10 and not structure.dense)
 
 
 # Models with many actions

@@ -26,7 +26,7 @@ def product(a: Array, b: Array) -> Array:
 
 
 def inverse(Q: Array, exits: Array) -> Array:
-    return 1 / exits[:, None] if len(Q) == 1 else _solved(Q, exits, None)
+    return _by_pivots(Q, exits) if len(Q) <= plan.ELIMINATED_STATES else _solved(Q, exits, None)
 
 
 def solve(Q: Array, exits: Array, b: Array) -> Array:

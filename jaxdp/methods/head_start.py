@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 from jaxdp import plan
 from jaxdp.methods.problem import Problem
 from jaxdp.models.discount import Discount
-from jaxdp.models.policy import as_weights
+from jaxdp.models.policy import Policy, as_weights
 from jaxdp.numerics import loop
 from jaxdp.numerics.arrays import extremes, is_spread, largest, roundoff, take
 
@@ -28,7 +28,8 @@ def values(problem: Problem, tol: Array | None, of_discounts: bool) -> Array | N
     count = plan.contenders(len(q), q.shape[1], prepared.model._structure, of_discounts)
     if not (maximises and count) or is_spread(prepared.model):  # Its rows would have to move between devices.
         return v
-    return _among(problem, _contenders(problem, q, count), backup.value(q), tol, of_discounts)
+    best, policy = backup.apply(q)
+    return _among(problem, _contenders(q - best[:, None], policy, count), best, tol, of_discounts)
 
 
 def _shared(problem: Problem) -> tuple[Array, Array]:
@@ -38,16 +39,15 @@ def _shared(problem: Problem) -> tuple[Array, Array]:
     def back_up(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         q = problem.backup.action_values(prepared, one, state[0])
         v = problem.backup.value(q)
-        low, high = extremes(v)
+        low, high = extremes(v)  # `problem.centred` reads the discount, so each member would repeat the work.
         return v - jnp.where(prepared.has_terminal, 0, low / 2 + high / 2), q
 
     return lax.fori_loop(0, plan.SHARED_BACKUPS, back_up, (jnp.zeros_like(prepared.R[:, 0]), prepared.R))
 
 
-def _contenders(problem: Problem, q: Float[Array, "S A"], count: int) -> Int[Array, " count"]:
+def _contenders(advantage: Float[Array, "S A"], policy: Policy, count: int) -> Int[Array, " count"]:
     """As s * A + a, each state's best action, and then those that trail the best by least."""
-    best, policy = problem.backup.apply(q)
-    rank = jnp.where(as_weights(policy, q) > 0, 1, q - best[:, None])
+    rank = jnp.where(as_weights(policy, advantage) > 0, 1, advantage)
     return lax.top_k(rank.ravel().astype(jnp.float32), count)[1]
 
 

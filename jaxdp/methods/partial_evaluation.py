@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp import bounds, plan
-from jaxdp.methods import iterates
+from jaxdp.methods import anderson, iterates
 from jaxdp.methods.iterates import Iterate, Progress, Setting
 from jaxdp.methods.problem import Problem
 from jaxdp.models.policy import policy_mean
@@ -91,6 +91,7 @@ class _Stride(NamedTuple):
     """The span of its change in one sweep."""
     change_before: Array
     sweeps: Array
+    memory: anderson.Memory | None
 
 
 def _sweep_enough(
@@ -103,25 +104,33 @@ def _sweep_enough(
     restricted: bool,
 ) -> tuple[Array, Array]:
     """Sweeps until the change is what is `needed`, or is small beside what a changing policy will undo."""
-    u, changing = roundoff(start.dtype), progress.changing
+    u, changing, length = roundoff(start.dtype), progress.changing, loop.length(schedule.stride)
     # A policy that held for one round may yet change, so the sweeps that it gets grow with the work so far.
     settled = jnp.clip(2 * progress.work, schedule.most, problem.prepared.plan.sweep_budget)
     most = jnp.where(changing > 0, schedule.most, settled)
 
+    # The solution is within a horizon's worth of changes. Episodes start from these values, so they must not overshoot.
+    farthest = jnp.where(problem.episodic, 0, 2 * problem.discount.horizon)
+
     def stride(last: _Stride) -> _Stride:
-        length = loop.length(schedule.stride)
-        new = lax.fori_loop(0, length, lambda _, x: sweep(x), last.correction)
-        low, high = extremes(new - last.correction)
+        before, new = lax.fori_loop(0, length, lambda _, x: (x[1], sweep(x[1])), (last.correction,) * 2)
+        change, memory = new - last.correction, last.memory
+        # The mean change over a stride saves keeping a vector, but hides a cycle that a mix would go on to remove.
+        low, high = extremes(new - before if memory else change)
         if problem.prepared.survival is not None:  # As in `bounds.span`.
             low, high = jnp.minimum(low, 0), jnp.maximum(high, 0)
+        width = high - low if memory else (high - low) / jnp.asarray(length, new.dtype)
         # The rounding of a long sum grows with any constant that the correction picks up.
-        new -= jnp.where(problem.relative, low / 2 + high / 2, 0)
-        # The change over the last sweep is at most the mean over the stride.
-        return _Stride(new, (high - low) / jnp.asarray(length, new.dtype), last.change, last.sweeps + length)
+        shift = jnp.where(problem.relative, change.mean() if memory else low / 2 + high / 2, 0)
+        new -= shift
+        if memory:
+            new, memory = anderson.mix(memory, anderson.Step(new, change - shift), farthest)
+        return _Stride(new, width, last.change, last.sweeps + length, memory)
 
     def finished(last: _Stride) -> Array:
         # The next backup is one more step. To count on that is a gamble, unless it costs little more than a sweep.
-        rate = 1 if restricted else jnp.minimum(2 * last.change / jnp.minimum(last.change_before, 1), 1)
+        each_sweep = (last.change / jnp.minimum(last.change_before, 1)) ** jnp.asarray(1 / length, start.dtype)
+        rate = 1 if restricted else jnp.minimum(2 * each_sweep, 1)
         accurate = last.change * rate <= jnp.maximum(needed, 2 * plan.SPAN_NOISE * u)
         enough = (last.change <= plan.useful_change(changing)) & (last.sweeps >= schedule.fewest)
         spent = last.sweeps >= most
@@ -130,5 +139,6 @@ def _sweep_enough(
         return accurate | enough | spent | stalled | jnp.isnan(last.change)
 
     unknown = jnp.array(jnp.inf, start.dtype)
-    last = loop.iterate(stride, _Stride(start, unknown, unknown, jnp.int32(0)), finished)
+    memory = anderson.Memory.empty(start) if schedule.accelerated else None
+    last = loop.iterate(stride, _Stride(start, unknown, unknown, jnp.int32(0), memory), finished)
     return last.correction, last.sweeps

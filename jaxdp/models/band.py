@@ -4,6 +4,8 @@ A table on an accelerator is searched there. Only a thin graph with its states o
 """
 
 import dataclasses
+from collections.abc import Iterator
+from itertools import islice
 
 import jax
 import jax.numpy as jnp
@@ -67,14 +69,15 @@ def find(next_state: Successors) -> Band | None:
     """The narrowest useful band, setting a border aside or reordering if that helps."""
     n_states, n_successors = next_state.shape
     natural = stated(bandwidth_of(next_state), n_states)
-    if natural or _outgrows_bands(next_state, _FEW_MOVES):
+    too_wide = _outgrown(next_state)
+    if natural or any(islice(too_wide, _FEW_MOVES)):
         return natural
     if isinstance(next_state, np.ndarray):
         band = bordered(np.repeat(np.arange(n_states), n_successors), next_state.ravel(), n_states)
     else:
         band = _with_border(*jax.device_get(_long_moves(next_state)))
     # A plane grid takes about as many moves to outgrow a band as that is wide.
-    if band or _outgrows_bands(next_state, 3 * (widest_band(n_states) + MOST_BORDER)):
+    if band or any(islice(too_wide, 3 * (widest_band(n_states) + MOST_BORDER))):
         return band
     return _reordered(jax.device_get(next_state))
 
@@ -123,18 +126,14 @@ def _with_border(is_source: np.ndarray, longest_in: np.ndarray) -> Band | None:
     return Band(band.width, border=jnp.asarray(border, jnp.int32) if len(border) else None)
 
 
-def _outgrows_bands(next_state: Successors, most_moves: int) -> bool:
-    """Whether more states lie within some number of moves from one than any useful band could hold."""
+def _outgrown(next_state: Successors) -> Iterator[bool]:
+    """For 1, 2, ... moves from one state, whether more states lie within them than any useful band could hold."""
     n_states = len(next_state)
-    reached, newest, count = np.zeros(n_states, bool), np.array([n_states // 2]), 0
-    for moves in range(1, most_moves + 1):
+    reached, newest, spare = np.zeros(n_states, bool), np.array([n_states // 2]), 0
+    while len(newest):
         reached[newest] = True
         # Each number of rows is another program, so they are repeated up to a power of 2.
         rows = jax.device_get(next_state[np.resize(newest, 1 << (len(newest) - 1).bit_length())])
         newest = np.unique(rows[~reached[rows]])
-        count += len(newest)
-        if count > 2 * moves * (widest_band(n_states) + MOST_BORDER):
-            return True
-        if not len(newest):
-            break
-    return False
+        spare += 2 * (widest_band(n_states) + MOST_BORDER) - len(newest)
+        yield spare < 0
