@@ -96,7 +96,8 @@ def solve(
     chain, u, zeros, no = system.chain, roundoff(b.dtype), jnp.zeros_like(b), jnp.array(False)
     terms = chain.prepared.model._structure.terms + (chain.policy.shape[1] if is_float(chain.policy) else 0)
     precise = checked and chain.has_precise_change and (terms > plan.DIRECT_AIM / 2 or chain.plan.long_horizon)
-    summed = inverse.longest() * system.norms(b)[0] if checked and not chain.has_precise_change else None
+    wary = checked and not chain.has_precise_change
+    summed = inverse.longest() * system.norms(b)[0] if wary else 0
 
     def most_error(reached: Attempt) -> Array:
         return (plan.RESIDUAL_NOISE + terms) * u * (summed + reached.size)
@@ -115,7 +116,7 @@ def solve(
         else:
             change, gain = inverse.solve(state.residual)
         new, residual = system.attempt(b, system.normalised(last.x + change, mass), last.steps + 1, precise)
-        spurious = no if summed is None else ~first & (system.norms(new.x - last.x)[0] > most_error(last))
+        spurious = ~first & (system.norms(new.x - last.x)[0] > most_error(last)) if wary else no
         best = select(first | ((new.residual < last.residual) & ~spurious), new, last)
         stalled = ~(new.residual < plan.SLOW_REFINEMENT * last.residual)
         return _Refinement(best, jnp.where(first, gain, state.gain), residual, stalled, spurious)
@@ -125,6 +126,6 @@ def solve(
 
     reached, gain, _, _, spurious = loop.iterate(refine, _Refinement(unsolved(zeros), zeros, source, no, no), finished)
     ok = reached.within(plan.RESIDUAL_NOISE, target)
-    if summed is not None:
+    if wary:
         ok |= spurious & (most_error(reached) <= plan.linear_accuracy(b.dtype) * reached.size)
     return reached, gain, ok

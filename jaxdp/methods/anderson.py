@@ -24,7 +24,7 @@ class Step(NamedTuple):
 class Memory(NamedTuple):
     newer: Step
     older: Step
-    count: Array
+    steps: Array
     """How many steps have been taken."""
 
     @classmethod
@@ -35,14 +35,14 @@ class Memory(NamedTuple):
 
 def mix(memory: Memory, step: Step, most_weight: Array) -> tuple[Array, Memory]:
     """The next step's input. It is this one's result if either earlier one would need more than `most_weight`."""
-    (newer, older, count), f = memory, step.change
+    (newer, older, steps), f = memory, step.change
     d, e = f - newer.change, f - older.change
     ff, df, ef, dd, de, ee = row_totals(f * f, d * f, e * f, d * d, d * e, e * e)
 
     # Least squares for f = a d + b e, by Gram-Schmidt.
-    along, alone = (_quotient(x, dd, (count > 0) & (dd > 0)) for x in (de, df))
+    along, alone = (_quotient(x, dd, (steps > 0) & (dd > 0)) for x in (de, df))
     rest, rest_f = ee - along * de, ef - along * df
-    b = _quotient(rest_f, rest, (count > 1) & (rest > plan.INDEPENDENT_SHARE * ee))
+    b = _quotient(rest_f, rest, (steps > 1) & (rest > plan.INDEPENDENT_SHARE * ee))
     a = alone - along * b
 
     promising = ff - alone * df - b * rest_f <= plan.PROGRESS**2 * ff
@@ -50,7 +50,7 @@ def mix(memory: Memory, step: Step, most_weight: Array) -> tuple[Array, Memory]:
     taken = promising & (jnp.maximum(jnp.abs(a), jnp.abs(b)) < jnp.minimum(most_weight, roundoff(f.dtype) ** -0.5))
     a, b = jnp.where(taken, a, 0), jnp.where(taken, b, 0)
     mixed = step.result - a * (step.result - newer.result) - b * (step.result - older.result)
-    return mixed, Memory(step, newer, count + 1)
+    return mixed, Memory(step, newer, steps + 1)
 
 
 def _quotient(x: Array, y: Array, usable: Array) -> Array:

@@ -109,9 +109,6 @@ def _sweep_enough(
     settled = jnp.clip(2 * progress.work, schedule.most, problem.prepared.plan.sweep_budget)
     most = jnp.where(changing > 0, schedule.most, settled)
 
-    # The solution is within a horizon's worth of changes. Episodes start from these values, so they must not overshoot.
-    farthest = jnp.where(problem.episodic, 0, 2 * problem.discount.horizon)
-
     def stride(last: _Stride) -> _Stride:
         before, new = lax.fori_loop(0, length, lambda _, x: (x[1], sweep(x[1])), (last.correction,) * 2)
         change, memory = new - last.correction, last.memory
@@ -124,14 +121,17 @@ def _sweep_enough(
         shift = jnp.where(problem.relative, change.mean() if memory else low / 2 + high / 2, 0)
         new -= shift
         if memory:
+            # The solution is within a horizon of changes. Episodes go on from these values, which must not overshoot.
+            farthest = jnp.where(problem.episodic, 0, 2 * problem.discount.horizon)
             new, memory = anderson.mix(memory, anderson.Step(new, change - shift), farthest)
         return _Stride(new, width, last.change, last.sweeps + length, memory)
 
     def finished(last: _Stride) -> Array:
-        # The next backup is one more step. To count on that is a gamble, unless it costs little more than a sweep.
-        each_sweep = (last.change / jnp.minimum(last.change_before, 1)) ** jnp.asarray(1 / length, start.dtype)
-        rate = 1 if restricted else jnp.minimum(2 * each_sweep, 1)
-        accurate = last.change * rate <= jnp.maximum(needed, 2 * plan.SPAN_NOISE * u)
+        change = last.change
+        if not restricted:  # The next backup is one more sweep. To count on that is a gamble where it costs many.
+            rate = (change / jnp.minimum(last.change_before, 1)) ** jnp.asarray(1 / length, start.dtype)
+            change *= jnp.minimum(2 * rate, 1)
+        accurate = change <= jnp.maximum(needed, 2 * plan.SPAN_NOISE * u)
         enough = (last.change <= plan.useful_change(changing)) & (last.sweeps >= schedule.fewest)
         spent = last.sweeps >= most
         noisy = last.change < plan.SWEEP_NOISE * u * last.sweeps
