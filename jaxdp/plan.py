@@ -271,12 +271,11 @@ class Schedule(NamedTuple):
 def sweep_schedule(plan: Plan, n_states: int, n_actions: int, structure: Structure, restricted: bool) -> Schedule:
     """Evaluating a policy closely is wasted while it still changes, but so is a backup for only a sweep or two."""
     if not restricted:  # Each sweep reads the whole model, and can improve the policy as it goes.
-        if not structure.dense:  # A stride of some 16 actions' work keeps the mix to a small part of the time.
-            return Schedule(
-                Stride(2 if n_actions >= 8 else 4, 4), plan.sweep_budget, plan.sweep_budget, accelerated=True
-            )
-        # A matrix product does some hundreds of terms for a state in the time that the mix takes.
-        return Schedule(Stride(1, HEAVY_STRIDE), plan.sweep_budget, plan.sweep_budget, n_states * n_actions >= 512)
+        if structure.dense:  # A matrix product does some hundreds of terms for a state in the time of one mix.
+            stride, accelerated = Stride(1, HEAVY_STRIDE), n_states * n_actions >= 512
+        else:  # A stride of some 16 actions' work keeps the mix to a small part of the time.
+            stride, accelerated = Stride(2 if n_actions >= 8 else 4, 4), True
+        return Schedule(stride, plan.sweep_budget, plan.sweep_budget, accelerated)
     # A backup costs A sweeps, and copying long rows as much again. A test costs as much as a sweep of short rows,
     # or several of a tiny chain.
     terms = min(structure.terms, 10) if structure.after_states else structure.terms
