@@ -50,8 +50,8 @@ def seasons(kind, dtype):
 
 
 @pytest.mark.parametrize("kind", ["operator", "sparse"])
-def test_seasons_are_solved_by_backups_alone(kind, dtype):
-    """Plain sweeps would need thousands, and leave it to policy iteration."""
+def test_seasons_take_few_rounds(kind, dtype):
+    """Their cycle settles only as fast as the discount, and a stride of sweeps can hide it."""
     mdp, P, R = seasons(kind, dtype)
     solution = jaxdp.solve(mdp, 0.999, tol=1e-6 if dtype == np.float64 else 0.5)
     assert np.abs(solution.value - reference.optimum(P, R, 0.999)).max() <= solution.error_bound + 1e-10
