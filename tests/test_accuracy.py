@@ -207,6 +207,19 @@ def test_derivatives_across_barely_linked_regions_of_short_rows():
         assert np.abs(gradient[:, 0] - exact).sum() <= 1e-4 * np.abs(exact).sum()
 
 
+def test_gradients_across_barely_linked_regions_at_a_fixed_discount():
+    """A known discount gets a leaner program, which must be as accurate."""
+    rng, half, gamma = np.random.default_rng(0), np.arange(100) >= 50, 1 - 1 / 250_000
+    crosses, weights = np.arange(15) == 14, half - 0.5
+    gradient = jax.jit(jax.grad(lambda R, mdp: jaxdp.solve(mdp.replace(R=R), gamma).value @ weights))
+    for chance in np.logspace(-5, -3, 60):
+        next_state = rng.integers(50, size=(100, 1, 15)) + 50 * (half[:, None, None] ^ crosses)
+        prob = np.broadcast_to(np.where(crosses, chance, (1 - chance) / 14), next_state.shape)
+        mdp = jaxdp.SparseMDP(next_state, prob, np.ones((100, 1)))
+        exact = np.linalg.solve(np.eye(100) - gamma * as_stored(np.asarray(jaxdp.to_dense(mdp).P))[:, 0].T, weights)
+        assert np.abs(gradient(mdp.R, mdp)[:, 0] - exact).sum() <= 1e-4 * np.abs(exact).sum()
+
+
 @pytest.mark.parametrize("n", [3, 40])
 def test_a_heavy_penalty_costs_other_states_no_digits(n):
     P, R = well_mixed(n)

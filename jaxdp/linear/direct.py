@@ -89,13 +89,11 @@ def solve(
 ) -> tuple[Attempt, Array, Array]:
     """The solution, its gain and whether it is accurate. If `checked`, that takes in the slow modes.
 
-    Rounding can pass for a residual, and a slow mode amplifies the correction for it. So with long rows or a long
-    horizon the residual is taken precisely. A chain that does not allow that refuses any correction that is larger
-    than the error it should remove.
+    Rounding can pass for a residual, and a slow mode amplifies the correction for it. So the residual is taken
+    precisely. A chain that does not allow that refuses any correction that is larger than the error it should remove.
     """
     chain, u, zeros, no = system.chain, roundoff(b.dtype), jnp.zeros_like(b), jnp.array(False)
     terms = chain.prepared.model._structure.terms + (chain.policy.shape[1] if is_float(chain.policy) else 0)
-    precise = checked and chain.has_precise_change and (terms > plan.DIRECT_AIM / 2 or chain.plan.long_horizon)
     wary = checked and not chain.has_precise_change
     summed = inverse.longest() * system.norms(b)[0] if wary else 0
 
@@ -115,7 +113,7 @@ def solve(
             change, gain = jax.vjp(inverse.solve, zeros)[1]((state.residual, given))[0], zeros
         else:
             change, gain = inverse.solve(state.residual)
-        new, residual = system.attempt(b, system.normalised(last.x + change, mass), last.steps + 1, precise)
+        new, residual = system.attempt(b, system.normalised(last.x + change, mass), last.steps + 1, precise=checked)
         spurious = ~first & (system.norms(new.x - last.x)[0] > most_error(last)) if wary else no
         best = select(first | ((new.residual < last.residual) & ~spurious), new, last)
         stalled = ~(new.residual < plan.SLOW_REFINEMENT * last.residual)
