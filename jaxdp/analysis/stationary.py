@@ -81,7 +81,7 @@ def _classes(chain: Chain, options: Options, valid: Array) -> tuple[Array, Optio
 def _stationary(
     model: Model, checked: Any, plan: Plan, policy: Array, start: Array | None, options: Options
 ) -> Outcome:
-    chain, start, valid = chain_of(model, checked, plan, policy, start, Discount(jnp.array(1.0), jnp.array(0.0)))
+    chain, start, valid = chain_of(model, checked, plan, policy, start, Discount.one(model.dtype))
     terminal = chain.ended
     classes, options, solved = _classes(*lax.stop_gradient((chain, options)), valid)
     recurrent = classes >= 0

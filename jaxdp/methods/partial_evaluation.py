@@ -80,9 +80,10 @@ def _sweep(problem: Problem, setting: Setting, last: Iterate, base: Array, scale
 
 def _needed_width(problem: Problem, setting: Setting, last: Iterate) -> Array:
     """The span at which to stop: what the tolerance needs, with room to spare, or else what rounding leaves."""
-    floor, tol = iterates.noise(last.span), setting.limits.tol
+    # Sweeps that stop just at the noise leave backup after backup just above it.
+    floor, tol = plan.TOL_SHARE * iterates.noise(last.span), setting.limits.tol
     if tol is None:
-        return plan.TOL_SHARE * floor  # Sweeps that stop just at the floor leave backup after backup just above it.
+        return floor
     # The span bound counts half the width and one rounding. The next backup rounds each end of the span once more.
     return jnp.maximum(floor, 2 * (tol / problem.horizon - 3 * bounds.span_rounding(problem.prepared, last.span)))
 
