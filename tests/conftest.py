@@ -30,7 +30,10 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config):
     """Shares the whole suite between two processes, unless `-n` says otherwise or they would share a GPU."""
-    unset = getattr(config.option, "numprocesses", 0) is None and not hasattr(config, "workerinput")
+    if hasattr(config, "workerinput"):
+        config.option.loadgroup = True  # A worker parses the command line anew, so it misses the choice below.
+        return
+    unset = getattr(config.option, "numprocesses", 0) is None
     if unset and not config.option.file_or_dir and not config.option.usepdb and jax.default_backend() == "cpu":
         config.option.numprocesses, config.option.dist = 2, "loadgroup"
 
