@@ -4,7 +4,6 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -105,6 +104,7 @@ def waiting(seed: int, scale: float) -> Iterator[tuple[str, str, str]]:
     yield _line("First plain `solve` of the 5x5 gridworld", isolated(_first_call), 4)
     for gamma in (0.9, 0.99):
         yield _line(f"The 5x5 gridworld under `jit` at {gamma}", isolated(_tiny, gamma), 1)
-    quickstart = [sys.executable, Path(__file__).parents[1] / "examples" / "quickstart.py"]
-    took = timed(lambda: subprocess.run(quickstart, check=True, capture_output=True))[0]
+    # As a module it imports the checkout's jaxdp, as the other benchmarks do, and not an installed one.
+    quickstart = [sys.executable, "-m", "examples.quickstart"]
+    took = timed(lambda: subprocess.run(quickstart, check=True, stdout=subprocess.DEVNULL))[0]
     yield "`examples/quickstart.py`, start to finish", seconds(took), ""
