@@ -46,8 +46,8 @@ def backward_induction(
         risk: A measure from `jaxdp.risk`, to replace the mean of `reward + gamma * v[t + 1](s')` at each step.
 
     Returns:
-        A `Solution` with `value[T + 1, S]`, `advantage[T, S, A]` and `policy[T, S]`. If soft, `policy` and
-        `log_policy` are `[T, S, A]`. The bound is on the rounding of all the values. In float32, some tens of
+        A `Solution` with `value[T + 1, S]`, `q[T, S, A]`, `advantage[T, S, A]` and `policy[T, S]`. If soft, `policy`
+        and `log_policy` are `[T, S, A]`. The bound is on the rounding of all the values. In float32, some tens of
         thousands of undiscounted steps can lose so much that the status is `PRECISION`.
 
     Examples:

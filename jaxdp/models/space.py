@@ -238,7 +238,10 @@ def _axis(name: str, axis: Any) -> Any:
 
 def _points(what: str, given: Any) -> Array:
     if isinstance(given, list | tuple) and any(isinstance(x, str) for x in given):
-        raise ValueError(f"{what} must hold real numbers. Give it the count {len(given)}, and to_frame the labels.")
+        raise ValueError(
+            f"{what} must hold real numbers. Give it the count {len(given)}, and name the levels afterwards: "
+            "np.take(labels, frame[axis]) does so for a column of to_frame."
+        )
     points = inputs.as_array(what, given)
     if points.ndim != 1 or not points.size:
         raise ValueError(f"{what} must be a count or a vector that is not empty, but has shape {points.shape}.")
