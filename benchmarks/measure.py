@@ -6,7 +6,7 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,7 @@ def reset_peak_memory() -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
-def stream(worker: Callable[..., Iterator[Row]], *arguments: Any, patience: float = 900) -> Iterator[Row]:
+def stream(worker: Callable[..., Iterator[Row]], *arguments: Any, patience: float = 900) -> Generator[Row, None, None]:
     """Runs a generator in a new process and passes on what it yields.
 
     Raises:

@@ -6,11 +6,13 @@ import pickle
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from benchmarks import compare
+from benchmarks.gpu import __main__ as gpu
 from benchmarks.gpu import steps
 from benchmarks.peers import Task
 from benchmarks.tables import Tables
@@ -32,6 +34,50 @@ def run(*arguments: str) -> str:
 def test_the_gpu_check_passes_at_its_small_setting() -> None:
     count = len(steps.plan(small=True))
     assert f"{count} of {count} steps passed" in run("benchmarks.gpu", "--small")
+
+
+def test_the_gpu_check_begins_with_the_answers_and_the_batches(capsys) -> None:
+    def listed(*arguments):
+        assert gpu.main(["--list", *arguments]) == 0
+        return capsys.readouterr().out.split()
+
+    assert list(dict.fromkeys(label.split("/")[0] for label in listed())) == ["answers", "batches", "backups", "models"]
+    assert listed("models/queue/float64", "backups") == [
+        "backups/dense/float32",
+        "backups/sparse/float32",
+        "models/queue/float64",
+    ]
+    with pytest.raises(SystemExit):
+        listed("batch")
+    assert "unknown: batch." in capsys.readouterr().err
+
+
+def test_the_gpu_check_stops_in_time_and_resumes(capsys, monkeypatch) -> None:
+    """On a mock card, each step takes 80 s, and the third hangs."""
+    clock, started = [0.0], []
+
+    def stream(_, plan, small, patience):
+        yield {"description": "A card.", "platform": "gpu"}
+        for step in plan:
+            shown.append(capsys.readouterr().out)
+            assert all(label in "".join(shown) for label in started)  # Each result is printed as it comes.
+            started.append(step.label)
+            clock[0] += patience if len(started) == 3 else 80
+            if len(started) == 3:
+                raise TimeoutError("stopped")
+            yield {"cells": ["right"]}
+
+    monkeypatch.setattr(gpu, "stream", stream)
+    monkeypatch.setattr(gpu, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    arguments, codes, shown = [], [], []
+    while arguments is not None:
+        clock[0] = 0
+        codes.append(gpu.main(arguments))
+        assert clock[0] < 600
+        shown.append(capsys.readouterr().out)
+        resume = shown[-1].partition("To go on: python -m benchmarks.gpu ")[2]
+        arguments = resume.split() or None
+    assert started == [step.label for step in steps.plan(small=False)] and codes == [1, 0, 0, 0]
 
 
 def test_a_workload_agrees_with_its_peer(tmp_path: Path) -> None:

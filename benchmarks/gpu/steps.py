@@ -35,11 +35,15 @@ _SCALES = {
 
 
 class Step(NamedTuple):
-    section: str
+    part: str
     name: str
     dtype: str
     run: Callable[[str, bool], list[str]]
     """Takes the name, and whether this is the small setting."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.part}/{self.name}/{self.dtype}"
 
 
 def _memory() -> float:
@@ -128,17 +132,22 @@ def workload(name: str, small: bool) -> list[str]:
 
 
 def plan(small: bool) -> list[Step]:
-    """Compiling takes most of the time. So the small setting has few programs, and uses them twice."""
-    names = ["many_small", "garnet"] if small else list(_SCALES)
+    """The steps, the most important first.
+
+    Compiling takes most of the time. So the small setting has few programs, and uses them twice.
+    """
+    batches = ["many_small"] if small else ["discount_sweep", "policy_batch", "many_small", "grid_sweep"]
+    models = ["garnet"] if small else [name for name in _SCALES if name not in batches]
     in_float32 = [] if small else ["discount_sweep", "policy_batch", "many_small", "garnet", "queue"]
     # The other workloads are checked at full size, by their residuals and against the loop.
-    in_float64 = names if small else ["discount_sweep", "garnet", "queue", "perishable"]
+    in_float64 = batches + models if small else ["discount_sweep", "garnet", "queue", "perishable"]
     return [
         *(Step("answers", name, "float32", answer) for name in in_float32),
         *(Step("answers", name, "float64", answer) for name in in_float64),
         Step("answers", "gradient", "float32", gradient),
+        *(Step("batches", name, "float64", workload) for name in batches),
         *(Step("backups", name, "float32", backup) for name in ("dense", "sparse")),
-        *(Step("workloads", name, "float64", workload) for name in names),
+        *(Step("models", name, "float64", workload) for name in models),
     ]
 
 
