@@ -17,7 +17,7 @@ SIZE, EPISODES, SEEDS = 10, 300, 32
 # name: (the first action values, the chance of a random action)
 AGENTS = {"optimistic": (1.0, 0.0), "epsilon-greedy": (0.0, 0.1)}
 
-env, unused_key = DeepSea(SIZE), jax.random.key(0)  # Its steps draw nothing, with the default parameters.
+env, unused_key = DeepSea(SIZE), jax.random.key(0)  # With the default parameters, no draw changes a step.
 first = env.reset(unused_key, env.default_params)[1]
 
 
@@ -53,7 +53,7 @@ def learn(key, mdp, states, optimism, epsilon):
 
 def main(plot=None):
     print(f"Device: {jax.devices()[0]}")
-    mdp, states = jaxdp.from_step(step, env.default_params, first, n_actions=2)
+    mdp, states = jaxdp.from_step(step, env.default_params, first, n_actions=2, ignore_draws=True)
     solution = jaxdp.solve(mdp, 1.0)
     optimum, played = solution.value[0], play(unused_key, states, jax.nn.one_hot(solution.policy, 2))[2].sum()
     print(f"{mdp}\nThe optimal value is {optimum:.4f}, and playing that policy returns {played:.4f}.\n")

@@ -135,8 +135,7 @@ def state_values(q: ArrayLike, policy: ArrayLike | None = None) -> Float[Array, 
         >>> jaxdp.state_values([[1, 3], [2, -jnp.inf]], [[0.5, 0.5], [1.0, 0.0]])
         Array([2., 2.], dtype=float32)
     """
-    with eagerly_if_concrete(q):
-        table = inputs.cast(inputs.as_array("q", q), inputs.float_dtype(q))
+    table = inputs.cast(inputs.as_array("q", q), inputs.float_dtype(q))
     if table.ndim != 2:
         raise ValueError(f"q must have shape [S, A], but has shape {table.shape}.")
     if policy is None:

@@ -2,12 +2,14 @@
 
 import re
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxdp
+from jaxdp.models import band
 from tests import grids, reference
 from tests.models import build
 from tests.test_large import chain, lu_solution
@@ -47,6 +49,34 @@ def check_model(mdp):
     assert program.memory_analysis().argument_size_in_bytes < 0.6 * sum(x.nbytes for x in jax.tree.leaves((mdp, mdp.R)))
 
 
+def divided(arrays, mesh):
+    """Each process provides only its own rows."""
+    sharding = NamedSharding(mesh, PartitionSpec("x"))
+    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), arrays)
+
+
+def check_bands(mesh):
+    for name in ("queue", "restart", "shuffled", "mixing"):
+        arrays = chain(name, 4000).astype(np.float32)
+        expected = build("sparse", arrays)._band
+        with mock.patch.object(band, "in_host_memory", lambda _: False):  # As on a card.
+            found = build("sparse", divided(arrays, mesh))._band
+        assert jax.tree.all(jax.tree.map(np.array_equal, found, expected)) and (found is None) == (name == "mixing")
+
+
+def check_tables(mesh):
+    """No device gets a whole copy of a table over the states."""
+    mdp, policy = build("sparse", divided(ARRAYS, mesh)), np.ones(1000, int)
+    q, under = jaxdp.action_values(mdp, VALUES, 0.9), jaxdp.under_policy(mdp, policy)
+    for table in (q, under.prob, under.R, mdp._checked.mass):
+        assert {len(part.data) for part in table.addressable_shards} == {250}
+    agree(q, ARRAYS.R + 0.9 * (ARRAYS.prob * VALUES[ARRAYS.next_state]).sum(-1))
+    agree(under.R, ARRAYS.R[:, 1:])
+    batch = jaxdp.Solution(*[divided(np.arange(8), mesh)] * 6)
+    assert batch[5].value == 5 and jaxdp.shard(mdp).n_states == 1000
+    check_bands(mesh)
+
+
 def check_grid():
     mdp = jaxdp.shard(grids.build(grids.saver(120)))
     solution = jaxdp.solve(mdp, 0.9)
@@ -58,7 +88,7 @@ def check_grid():
 def check_batch(mesh):
     """Half of the members need policy iteration."""
     arrays, gammas = chain("queue", 40).astype(np.float32), np.float32([0.5, 0.999, 0.999, 0.5] * 2)
-    split = jax.make_array_from_callback((8,), NamedSharding(mesh, PartitionSpec("x")), gammas.__getitem__)
+    split = divided(gammas, mesh)
     mdp = build("dense", arrays)
     values, slopes = jax.jit(jax.vmap(jax.value_and_grad(lambda g: jaxdp.solve(mdp, g).value[0])))(split)
     assert not values.sharding.is_fully_replicated
@@ -90,6 +120,8 @@ def main(what):
         check_batch(mesh)
     elif what == "explicit":
         check_model(build("sparse", jax.device_put(ARRAYS, NamedSharding(mesh, PartitionSpec("x")))))
+    elif what == "explicit tables":
+        check_tables(mesh)
     elif what == "event":
         sizes = {"n_states": 1000, "n_actions": 2, "n_events": 3}
         check_model(jaxdp.shard(jaxdp.EventMDP(step, ARRAYS.prob[0], R=ARRAYS.R, **sizes)))
@@ -105,9 +137,6 @@ def main(what):
 
 
 if __name__ == "__main__":
-    what, *cluster = sys.argv[1:]
-    if cluster:
-        jax.distributed.initialize(cluster[0], 2, int(cluster[1]), coordinator_bind_address=cluster[0])
     assert jax.device_count() == 4
-    for name in what.split(","):
+    for name in sys.argv[1].split(","):
         main(name)

@@ -165,16 +165,18 @@ def test_forest_hessian(x64):
 
 
 @pytest.mark.parametrize("n", [60, 400, 700])
-def test_barely_linked_regions(n):
+def test_barely_linked_regions(n, on_accelerator):
     """Mass crosses between two halves with probability 1e-7 one way and 3e-7 the other. Equal terms round alike."""
     half = np.arange(n) >= n // 2
     cross = np.where(half, 3e-7, 1e-7)[:, None]
     P = (np.where(half[:, None] == half[None], 1 - cross, cross) / (n // 2))[:, None].astype(np.float32)
     mdp, policy = jaxdp.MDP(P, half[:, None]), np.zeros(n, int)
+    # An accelerator squares whole matrices, and a product of n terms can round n times.
+    rtol = max(1e-5, on_accelerator * n * 2.0**-24)
     shares = jaxdp.stationary_distribution(mdp, policy)
-    np.testing.assert_allclose(shares, np.where(half, 0.25, 0.75) / (n // 2), rtol=1e-5)
+    np.testing.assert_allclose(shares, np.where(half, 0.25, 0.75) / (n // 2), rtol=rtol)
     visits = reference.occupancy(as_stored(P), np.ones((n, 1)), 0.999999, np.full(n, 1 / n))
-    np.testing.assert_allclose(jaxdp.occupancy(mdp, policy, 0.999999), visits, rtol=1e-5)
+    np.testing.assert_allclose(jaxdp.occupancy(mdp, policy, 0.999999), visits, rtol=rtol)
 
 
 @pytest.mark.parametrize("chance", [1e-7, 1e-11, 1e-13])

@@ -29,9 +29,13 @@ def read(pd):
     return lambda text, **options: pd.read_csv(io.StringIO(text), **options)
 
 
+def convert(rows, terminal=("end",), **options):
+    return jaxdp.from_transitions(rows, terminal=terminal, **options)
+
+
 def values(rows, **options):
     """The optimal value of each label at a discount of 0.9, by value iteration in NumPy."""
-    mdp, states, _ = jaxdp.from_transitions(rows, **options)
+    mdp, states, _ = convert(rows, **options)
     next_state, prob, R, mask, ends = map(np.asarray, (mdp.next_state, mdp.prob, mdp.R, mdp.mask, mdp.terminal))
     v = np.zeros(len(states))
     for _ in range(200):
@@ -129,15 +133,66 @@ class TestColumns:
             jaxdp.from_transitions(read(HEADER + CHAIN), columns=columns)
 
 
+class TestPolars:
+    @pytest.fixture
+    def pl(self):
+        return pytest.importorskip("polars")
+
+    @pytest.mark.parametrize("saved", SAVED)
+    def test_saved_tables_give_the_clean_result(self, pl, saved):
+        assert values(pl.read_csv(SAVED[saved].encode())) == {"a": 9, "b": 10, "end": 0}
+
+    def test_numbered_columns_are_in_order(self, pl):
+        assert values(pl.DataFrame(ROWS, orient="row"))["a"] == 9
+        assert values(pl.read_csv(CHAIN.encode(), has_header=False))["a"] == 9
+
+    def test_a_first_row_that_was_taken_for_the_header(self, pl):
+        with pytest.raises(ValueError, match="look like a transition"):
+            convert(pl.read_csv(b"a,go,b,1,1\nb,go,end,1,10\n"))
+
+    def test_a_repeated_name_is_ambiguous_whatever_read_it(self, pl, read):
+        text = HEADER.strip() + ",reward\na,go,b,1,0,0\nb,go,end,1,10,20\n"
+        for table in (pl.read_csv(text.encode()), read(text), csv.DictReader(io.StringIO(text))):
+            with pytest.raises(ValueError, match="could each be the reward"):
+                convert(table)
+        assert values(pl.read_csv(text.encode()), columns={"reward": "reward_duplicated_0"})["a"] == 18
+
+
+class TestSeveralModels:
+    def table(self, read, weights, **further):
+        rows = [f"a,go,{to},{weight},{r}\n" for r in (1, 2) for to, weight in zip(("a", "end"), weights, strict=True)]
+        return read(HEADER + "".join(rows) + "b,go,a,1,0\n" * 2).assign(**further)
+
+    @pytest.mark.parametrize("container", ["frame", "records", "dicts", "itertuples", "reader"])
+    @pytest.mark.parametrize(("weights", "normalize"), [((0.5, 0.5), False), ((50, 50), False), ((0.33, 0.66), True)])
+    def test_the_column_that_tells_them_apart_is_named(self, read, container, weights, normalize):
+        table = self.table(read, weights, note=list("uvwxyz"), site="x", scenario=[0, 0, 1, 1, 0, 1])
+        with pytest.raises(ValueError, match=r"column 'scenario'.*several models") as error:
+            convert(CONTAINERS[container](table), normalize=normalize)
+        assert "normalize" not in str(error.value)
+
+    def test_a_fault_in_one_of_them_does_not_hide_it(self, read):
+        with pytest.raises(ValueError, match="column 'scenario'"):
+            convert(self.table(read, (0.5, 0.3), scenario=[0, 0, 1, 1, 0, 1]))
+
+    def test_the_remedy_works(self, read):
+        table = self.table(read, (0.5, 0.5), scenario=[0, 0, 1, 1, 0, 1])
+        assert [values(rows)["a"] for _, rows in table.groupby("scenario")] == [round(r / 0.55, 4) for r in (1, 2)]
+
+    def test_observed_steps_are_pooled(self, read):
+        table = self.table(read, (1, 1), episode=[0, 1, 2, 3, 0, 1])
+        assert values(table, normalize=True)["a"] == round(1.5 / 0.55, 4)
+
+
 class TestNumbers:
     def thirds(self, weight, **options):
         return values([("a", "go", "end", weight, reward) for reward in (0, 3, 6)], **options)["a"]
 
-    @pytest.mark.parametrize("weight", [0.3333, "0.3333", "1/3", "33.33%", "33,33 %", Fraction(1, 3)])
+    @pytest.mark.parametrize("weight", [0.333333, "0.333333", "1/3", "33.3333%", "33,3333 %", Fraction(1, 3)])
     def test_thirds(self, weight, dtype):
         assert self.thirds(weight) == 3
 
-    @pytest.mark.parametrize("weight", [0.33, 7, 33.3])
+    @pytest.mark.parametrize("weight", [0.33, 0.3333, 7, 33.3])
     def test_weights_need_normalize(self, weight):
         assert self.thirds(weight, normalize=True) == 3
         with pytest.raises(ValueError, match=r"state 'a', action 'go' sum to .*normalize=True"):
@@ -150,7 +205,7 @@ class TestNumbers:
     @pytest.mark.parametrize(("weights", "message"), [((0, 0), "'go' sum to 0"), (("50%", 50), "% sign")])
     def test_weights_that_cannot_be_normalised(self, weights, message):
         with pytest.raises(ValueError, match=message):
-            jaxdp.from_transitions([("a", "go", "end", weight, 1) for weight in weights], normalize=True)
+            convert([("a", "go", "end", weight, 1) for weight in weights], normalize=True)
 
 
 class TestLabels:
@@ -161,7 +216,7 @@ class TestLabels:
             ("in", "stay", ("out", 1), 0.5, 0),
             ("door", None, "in", 1, -1),
         ]
-        mdp, states, actions = jaxdp.from_transitions(iter(rows), start={"in": 0.25, "door": 0.75})
+        mdp, states, actions = convert(iter(rows), [("out", 1)], start={"in": 0.25, "door": 0.75})
         assert (states, actions) == (["in", ("out", 1), "door"], ["stay", None])
         assert_array_equal(mdp.terminal, [False, True, False])
         assert_array_equal(mdp.start, [0.25, 0, 0.75])
@@ -169,7 +224,7 @@ class TestLabels:
         assert_allclose(q, [[5.75, -np.inf], [0, 0], [-np.inf, 9]])
 
     def test_numbers_are_sorted(self):
-        mdp, states, actions = jaxdp.from_transitions([(2, 1, 0, 1, 5), (0, 0, 1, 1, 7)], start=2)
+        mdp, states, actions = convert([(2, 1, 0, 1, 5), (0, 0, 1, 1, 7)], [1], start=2)
         assert (states, actions) == ([0, 1, 2], [0, 1])
         assert (mdp.R[2, 1], mdp.start[2]) == (5, 1)
 
@@ -210,12 +265,14 @@ class TestLabels:
         ],
     )
     def test_labels_that_are_only_close(self, reached, listed):
-        found = values([("a", "go", reached, 1, 0), (listed, "go", "a", 1, 10)])
+        found = values([("a", "go", reached, 1, 0), (listed, "go", "a", 1, 10)], terminal=[reached])
         assert found == {"a": 0, reached: 0, listed: 10}
 
     @pytest.mark.parametrize(
         ("reached", "listed"),
         [
+            ("worn-out", "worn_out"),
+            ("wron", "worn"),
             ("B", "b"),
             ("1.10", "1.1"),
             ('"b"', "b"),
@@ -224,31 +281,34 @@ class TestLabels:
             ("2030-01-02", datetime.datetime(2030, 1, 2)),
         ],
     )
-    def test_a_terminal_state_that_looks_like_another_must_be_named(self, reached, listed):
+    def test_a_state_with_no_rows_must_be_listed_as_terminal(self, reached, listed):
         rows = [("a", "go", reached, 1, 0), (listed, "go", "a", 1, 10)]
-        with pytest.raises(ValueError, match="terminal") as error:
+        with pytest.raises(ValueError, match=r"has no rows.*terminal=") as error:
             jaxdp.from_transitions(rows)
-        assert repr(reached) in str(error.value) and repr(listed) in str(error.value)
+        assert repr([reached]) in str(error.value)
         assert values(rows, terminal=[reached]) == {"a": 0, reached: 0, listed: 10}
 
     @pytest.mark.parametrize(("one", "other"), [("a", "A"), (1, "1"), ("X ", " X"), ("", " ")])
     def test_states_with_the_same_action_stay_apart(self, one, other):
         assert values([(one, "go", other, 1, 0), (other, "go", "end", 1, 10)]) == {one: 9, other: 10, "end": 0}
 
-    def test_a_misspelt_state_keeps_its_actions(self):
+    def test_a_state_with_a_stray_space_keeps_its_actions(self):
         assert values([*ROWS, ("b ", "jump", "end", 1, 20)]) == {"a": 18, "b": 20, "end": 0}
-        with pytest.raises(ValueError, match=r"'B'.*spell them the same"):
-            jaxdp.from_transitions([*ROWS, ("B", "jump", "end", 1, 20)])
+
+    def test_every_state_that_is_missing_from_terminal_is_named(self):
+        rows = [("a", "go", label, 0.25, 0) for label in ("end", "End", "won", "a")]
+        with pytest.raises(ValueError, match=r"2 in all: \['End', 'won'\]"):
+            convert(rows)
 
     def test_spellings_of_an_action(self):
         def halves(one, other):
             return [("a", one, "end", 1, 2), ("a", other, "end", 1, 4)]
 
-        assert jaxdp.from_transitions(halves("b", "B"))[2] == ["b", "B"]
+        assert convert(halves("b", "B"))[2] == ["b", "B"]
         counts = [("a", "go", "end", 3, 2), ("a", " go", "end", 3, 4)]
         assert values(counts, normalize=True)["a"] == 3
-        with pytest.raises(ValueError, match="'a' has the actions 'go' and 'Go'"):
-            jaxdp.from_transitions([counts[0], ("a", "Go", "end", 3, 4)], normalize=True)
+        with pytest.raises(ValueError, match=r"action 'go' sum to 0\.5.*typo"):
+            convert([("a", "go", "end", 0.5, 2), ("a", "Go", "end", 0.5, 4)])
 
     def test_labels_that_pandas_takes_for_missing(self, read):
         text = HEADER + "NA,None,null,1,0\nnull,None,end,1,10\n"
@@ -271,8 +331,8 @@ class TestTerminalAndStart:
 
     def test_start_in_another_spelling(self):
         rows = [(1, "go", "2", 1, 0), (2, "go", "end", 1, 10)]
-        assert_array_equal(jaxdp.from_transitions(rows, start="1")[0].start, [1, 0, 0])
-        assert_array_equal(jaxdp.from_transitions(rows, start={1: 0.5, 2: 0.25, "2": "1/4"})[0].start, [0.5, 0.5, 0])
+        assert_array_equal(convert(rows, start="1")[0].start, [1, 0, 0])
+        assert_array_equal(convert(rows, start={1: 0.5, 2: 0.25, "2": "1/4"})[0].start, [0.5, 0.5, 0])
 
     @pytest.mark.parametrize(
         ("options", "error", "message"),
@@ -290,7 +350,7 @@ class TestTerminalAndStart:
     )
     def test_errors(self, options, error, message):
         with pytest.raises(error, match=message):
-            jaxdp.from_transitions(ROWS, **options)
+            convert(ROWS, **options)
 
 
 # A file, what the message says, and the arguments of `read_csv` that it recommends.
@@ -334,7 +394,7 @@ def test_the_remedy_in_the_message_works(read, name, container):
 )
 def test_faulty_files(read, text, message):
     with pytest.raises(ValueError, match=message):
-        jaxdp.from_transitions(read(text))
+        convert(read(text))
 
 
 def test_names_that_itertuples_lost_are_not_guessed(read):
@@ -347,8 +407,8 @@ def test_names_that_itertuples_lost_are_not_guessed(read):
     ("rows", "message"),
     [
         ([], "empty"),
-        ([("a", "go", "b", 0.7, 0)], "state 'a', action 'go' sum to 0.7"),
-        ([("a", "go", "b", 1, -np.inf)], "State 'a' has no available action"),
+        ([("a", "go", "a", 0.7, 0)], "state 'a', action 'go' sum to 0.7"),
+        ([("a", "go", "a", 1, -np.inf)], "State 'a' has no available action"),
         ([("a", "go", "b", -1, 0)], "'go'.*probability -1"),
         ([("a", "go", "b", 1, np.nan)], "'go'.*reward nan"),
         ([("a", "go", "b", 1, -1e39)], "'go'.*finite in float32"),

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 
-def start(n_devices, *arguments):
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(n_devices), "JAX_PLATFORMS": "cpu"}
-    command = [sys.executable, "-m", "tests.on_devices", *arguments]
+def start(n_devices, *arguments, **settings):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(n_devices), "JAX_PLATFORMS": "cpu"} | settings
+    command = [sys.executable, "-m", *arguments]
     return subprocess.Popen(
         command,
         cwd=Path(__file__).parents[1],
@@ -35,17 +35,17 @@ def finish(*processes):
 @pytest.mark.parametrize(
     "what",
     [
-        "dense,sparse,example,explicit,batch,explicit context",
+        "dense,sparse,example,explicit,explicit tables,batch,explicit context",
         pytest.param("event,operator,grid,unsharded,explicit batch", marks=pytest.mark.full),
     ],
 )
 def test_four_devices(what):
-    finish(start(4, what))
+    finish(start(4, "tests.on_devices", what))
 
 
-@pytest.mark.full
-def test_two_processes():
+def test_two_hosts():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    finish(*(start(2, "sparse", address, str(rank)) for rank in range(2)))
+    loopback = {"JAX_COORDINATOR_BIND_ADDRESS": address}
+    finish(*(start(2, "tests.on_hosts", address, str(rank), **loopback) for rank in range(2)))

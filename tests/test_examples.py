@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import logsumexp, ndtr
 
-from jaxdp import problems
+from jaxdp import from_step, problems
 from tests import reference
 from tests.lotteries import Lotteries, error
 
@@ -260,6 +260,19 @@ def test_regret_is_what_the_agents_lose_in_the_environment(run):
         values, returns = map(np.asarray, results[name])
         assert abs((returns - values).mean()) <= 4 * (returns - values).std() / returns.size**0.5 + 1e-4
     assert_allclose(results["optimistic"][0][:, -1], 0.99, rtol=1e-5)
+
+
+def test_four_rooms_is_worth_what_is_earned_in_the_environment(run):
+    pytest.importorskip("gymnax")
+    (value, returns), _ = run("four_rooms")
+    assert abs(returns.mean() - value) <= 4 * returns.std() / len(returns) ** 0.5 < 0.01
+    rooms = example("four_rooms")
+
+    def slipping(params, state, action):
+        return rooms.env.step_env(jax.random.key(0), state, action, params)[1:4]
+
+    with pytest.raises(ValueError, match="n_events"):
+        from_step(slipping, rooms.env.default_params, rooms.first, n_actions=4)
 
 
 def test_life_cycle_recovers_the_preferences(run):

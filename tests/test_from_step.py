@@ -93,6 +93,12 @@ def counting(_, state, action):
     ("step", "first", "events", "message"),
     [
         (counting, {"board": np.arange(40), "clock": 0}, None, "max_states=5,000 .* field clock takes the most values"),
+        (
+            lambda _, x, a: (x + 1, 0.0, False),
+            0,
+            None,
+            "neither the reward, `done` nor another field reads it",
+        ),
         (lambda _, x, a: (x, 0.0), 0, None, r"must return \(next, reward, done\)"),
         (lambda _, x, a: ((x, x), 0.0, False), 0, None, "next state like"),
         (lambda _, x, a: (jnp.stack([x, x]), 0.0, False), 0, None, r"shape \(\) in first, but \(2,\)"),
@@ -105,3 +111,76 @@ def counting(_, state, action):
 def test_a_wrong_step_is_named(step, first, events, message):
     with pytest.raises(ValueError, match=message):
         jaxdp.from_step(step, None, first, n_actions=2, n_events=events, max_states=5000)
+
+
+KEY = jax.random.key(0)
+
+
+def door(key, state, action):
+    return state, -1.0, jax.random.bernoulli(key)
+
+
+def coins(_, state, call):
+    key, toss = jax.random.split(state["rng"])
+    return {"rng": key, "n": state["n"] + 1}, 1.0 * (jax.random.bernoulli(toss) == call), state["n"] == 3
+
+
+DRAWING = {
+    "a key in params": (door, KEY, 0),
+    "a raw key in params": (door, np.asarray(jax.random.PRNGKey(0)), 0),
+    "a global key": (lambda _, x, a: door(KEY, x, a), None, 0),
+    "a seed": (lambda _, x, a: door(jax.random.key(x, impl="rbg"), x, a), None, 0),
+    "a raw key in the state": (coins, None, {"rng": jax.random.PRNGKey(0), "n": 0}),
+    "in a branch": (lambda _, x, a: (x, jax.lax.cond(a > 0, jax.random.normal, lambda _: 0.0, KEY), True), None, 0),
+    "in a loop": (lambda _, x, a: (x, jax.random.poisson(KEY, 2.0), True), None, 0),
+    "under checkpoint": (lambda _, x, a: (x, jax.checkpoint(jax.random.normal)(KEY), True), None, 0),
+}
+
+
+@pytest.mark.parametrize("name", DRAWING)
+def test_a_draw_is_not_taken_for_a_sure_thing(name):
+    with pytest.raises(ValueError, match=r"random key.*n_events"):
+        jaxdp.from_step(*DRAWING[name], n_actions=2)
+
+
+def test_the_door_as_events():
+    """It opens with chance 1/2, so v = -1 + v / 4."""
+    mdp, _ = jaxdp.from_step(lambda _, x, a, opens: (x, 0.5, -1.0, opens), None, 0, n_actions=1, n_events=2)
+    assert_allclose(jaxdp.solve(mdp, 0.5).value[0], -4 / 3, rtol=1e-6)
+
+
+def test_draws_that_change_nothing():
+    @jax.jit
+    def environment(noise, x):
+        return x + jax.random.normal(KEY), x + 1, -1 + noise * jax.random.normal(KEY)
+
+    def unobserved(_, x, a):
+        return environment(0.0, x)[1], -1.0, x == 2
+
+    def noiseless(noise, x, a):
+        return *environment(noise, x)[1:], x == 2
+
+    for step, options in ((unobserved, {}), (noiseless, {"ignore_draws": True})):
+        assert_array_equal(jaxdp.from_step(step, 0.0, 0, n_actions=1, **options)[0].R[:, 0], [-1, -1, -1, 0])
+
+
+def test_a_counter_that_the_reward_reads_stays_in_the_state():
+    def corridor(_, state, action):
+        cell, t = state[0] + 1, state[1] + 1
+        return (cell, t), jnp.where(cell == 3, 1 - t / 10, 0), cell == 3
+
+    mdp, _ = jaxdp.from_step(corridor, None, (0, 0), n_actions=1)
+    assert_allclose(jaxdp.backward_induction(mdp, horizon=3).value[0, 0], 0.7, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("levels", "strangers"), [([1.0, 1e6], [1.2, 0.9, 2]), ([0.0, 1e6], [0.2]), ([1e-3, 1e3], [1.2e-3])]
+)
+def test_a_far_state_does_not_make_a_near_miss_count(levels, strangers):
+    _, found = jaxdp.from_step(lambda _, x, a: (levels[1], 0.0, False), None, levels[0], n_actions=1)
+    space = jaxdp.Space(x=levels)
+    for index in (found.index, lambda x: space.index({"x": x})):
+        assert index(np.nextafter(np.float32(levels), np.inf)).tolist() == [0, 1]
+        for x in strangers:
+            with pytest.raises(ValueError, match=r"is not (among|in the space)"):
+                index(x)

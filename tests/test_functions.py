@@ -239,7 +239,7 @@ def converted(arrays):
     yield jaxdp.to_sparse(build("operator", arrays))
     if live.any(0).all():
         rows = [(s, a, t, P[s, a, t], R[s, a]) for s, a in np.argwhere(live) for t in range(S)]
-        yield jaxdp.from_transitions(rows)[0]
+        yield jaxdp.from_transitions(rows, terminal=np.flatnonzero(arrays.terminal))[0]
 
 
 _replaced = jax.jit(lambda mdp, changes: mdp.replace(**changes))

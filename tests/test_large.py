@@ -243,6 +243,7 @@ def test_dozens_of_events_on_many_states(x64):
     np.testing.assert_allclose((arrays.R + 0.9 * (prob * v[arrays.next_state]).sum(-1)).max(1), v, atol=1e-12)
 
 
+@pytest.mark.cpu_branches
 def test_a_batch_that_shares_a_dense_model_does_not_copy_it(x64):
     arrays = chain("queue", 300)
     mdp, gammas = build("dense", arrays), np.append(np.linspace(0.2, 0.8, 60), 1 - np.logspace(-1, -4, 4))

@@ -297,3 +297,11 @@ def _world(params=None, **keywords):
 def test_a_newcomers_mistake_gets_its_remedy(mistake, remedy):
     with pytest.raises((ValueError, TypeError, KeyError), match=remedy):
         mistake()
+
+
+def test_a_repeated_level_names_no_state():
+    space = Space(x=Markov([0.0, 1.0, 0.0, 1.0, 0.5], np.eye(5)))
+    for i in range(4):
+        with pytest.raises(ValueError, match="repeats the level"):
+            space.index(space.state(i))
+    assert jax.jit(lambda i: space.index(space.state(i)))(np.arange(5)).tolist() == [-1, -1, -1, -1, 4]

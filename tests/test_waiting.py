@@ -1,7 +1,9 @@
 """What users wait for is compilation, which goes with the size of the program. Nothing here is timed."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 import jaxdp
 from benchmarks import waiting
 
-# About a tenth above the counts on the oldest and the newest JAX. The hand-written loop has 110 to 160.
+# About a tenth above the counts for a CPU, on the oldest and the newest JAX. The hand-written loop has 110 to 160.
 MOST_OPERATIONS = {
     ("dense", "jit, short"): 2200,
     ("dense", "jit, long"): 2950,
@@ -25,9 +27,10 @@ MOST_OPERATIONS = {
 }
 
 
+@pytest.mark.cpu_branches
 @pytest.mark.parametrize(("kind", "name"), MOST_OPERATIONS)
 def test_a_lowered_program_stays_small(kind, name):
-    lowered = jax.jit(waiting.PROGRAMS[name].function).lower(waiting.model(kind))
+    lowered = jax.jit(waiting.PROGRAMS[name].function).trace(waiting.model(kind)).lower(lowering_platforms=("cpu",))
     assert lowered.as_text().count("stablehlo.") <= MOST_OPERATIONS[kind, name]
 
 
@@ -44,26 +47,40 @@ def test_a_plain_call_compiles_only_the_stages_that_it_runs(caplog):
 
 
 MANY_SIZES = """
-import sys, pathlib, jax, numpy as np, jaxdp
-from jaxdp.numerics import compiling
+import mmap, sys, pathlib, jax, numpy as np, jaxdp
 
-count, limit = map(int, sys.argv[1:3])
-if limit:  # A lower limit is reached after a few sizes.
-    compiling._MOST_MAPS = pathlib.Path(sys.argv[3])
-    compiling._MOST_MAPS.write_text(str(limit))
-solve, most = jax.jit(lambda mdp: jaxdp.solve(mdp, 0.5)), 0
-for n in range(2, 2 + count):
+def maps():
+    return len(pathlib.Path("/proc/self/maps").read_bytes().splitlines())
+
+def check(solve, n):
     ring = jaxdp.MDP(np.roll(np.eye(n), 1, 1)[:, None], np.eye(n, 1))
-    value = (jaxdp.solve(ring, 0.5) if n % 2 else solve(ring)).value[0]
-    assert abs(value - 1 / (1 - 0.5**n)) < 1e-5
-    most = max(most, len(compiling._MAPS.read_text().splitlines()))
-assert most < int(compiling._MOST_MAPS.read_text()), most
+    assert abs(solve(ring).value[0] - 1 / (1 - 0.5**n)) < 1e-5
+
+def plain(mdp):
+    return jaxdp.solve(mdp, 0.5)
+
+count, crowded, jitted = map(int, sys.argv[1:])
+traces, own = [], jax.jit(lambda x: traces.append(x) or x + 1)
+solve, seen = jax.jit(plain) if jitted else plain, []
+own(0)
+limit = int(pathlib.Path("/proc/sys/vm/max_map_count").read_text())
+for n in range(2, 2 + count):
+    check(solve, n)
+    seen.append(maps())
+    if crowded and len(seen) == 3:  # Maps of the caller's own leave room for one more size and a half.
+        held = [mmap.mmap(-1, 1) for _ in range(3 * limit // 4 - seen[2] - 3 * (seen[2] - seen[1]) // 2)]
+assert max(seen) < 3 * limit // 4 + 2000 and (not crowded or min(np.diff(seen)) < 0), seen
+own(0)
+assert jitted or len(traces) == 1, "The caller's function was compiled again."
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits memory maps")
-@pytest.mark.parametrize(("count", "limit"), [(7, 2200), pytest.param(300, 0, marks=pytest.mark.full)])
-def test_one_process_solves_models_of_many_sizes(count, limit, tmp_path):
-    arguments = map(str, (count, limit, tmp_path / "limit"))
-    done = subprocess.run([sys.executable, "-c", MANY_SIZES, *arguments], capture_output=True, text=True)
+@pytest.mark.parametrize("jitted", [0, 1], ids=["plain calls", "under the caller's jit"])
+@pytest.mark.parametrize(("count", "crowded"), [(7, 1), pytest.param(300, 0, marks=pytest.mark.full)])
+def test_one_process_solves_models_of_many_sizes(count, crowded, jitted):
+    if int(Path("/proc/sys/vm/max_map_count").read_text()) > 2**17:
+        pytest.skip("this system allows more maps than any test could use")
+    command = [sys.executable, "-c", MANY_SIZES, *map(str, (count, crowded, jitted))]
+    done = subprocess.run(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]

@@ -44,7 +44,7 @@ def start_value(mdp: Model, value: ArrayLike, *, start: ArrayLike | None = None)
     """
     checks.require_model(mdp)
     values = inputs.as_array("value", value)
-    inputs.require_shape("value", values, (*values.shape[:-1], mdp.n_states), "[..., S]")
+    inputs.shaped("value", values, (*values.shape[:-1], mdp.n_states), "[..., S]")
     dtype = inputs.float_dtype(value, jnp.zeros(0, mdp.dtype))
     return _mean(checked_start(mdp, start), terminal_of(mdp), values, dtype=dtype)
 

@@ -6,14 +6,13 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
 from jaxdp.models import inputs
 from jaxdp.models.pytree import Immutable
 from jaxdp.numerics.autodiff import overwrite
-from jaxdp.numerics.concrete import eagerly_if_concrete, is_traced
+from jaxdp.numerics.concrete import is_traced, to_host
 from jaxdp.numerics.floats import is_nonzero, is_subnormal, roundoff, subnormal_units
 
 Rows = Float[Array, "n K"]
@@ -37,12 +36,10 @@ class Measure(Immutable, ABC):
     def __init__(self, parameter: Any) -> None:
         (name,) = self._leaves
         given = inputs.as_array(name, parameter)
-        if not is_traced(given) and not (allowed := self._allows(np.asarray(given, float))).all():
-            raise ValueError(f"{name} must be {self._range}, but is {np.asarray(given)[~allowed].ravel()[0]}.")
-        with eagerly_if_concrete(given):
-            vars(self)[name] = (
-                inputs.cast(given, inputs.float_dtype(given)) if given.ndim or is_traced(given) else float(given)
-            )
+        if not is_traced(given) and not (allowed := self._allows(to_host(given, float))).all():
+            raise ValueError(f"{name} must be {self._range}, but is {to_host(given)[~allowed].ravel()[0]}.")
+        is_array = given.ndim or is_traced(given)
+        vars(self)[name] = inputs.cast(given, inputs.float_dtype(given)) if is_array else float(given)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._parameter})"

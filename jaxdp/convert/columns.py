@@ -22,12 +22,14 @@ _SPELLINGS = {
     "done": "done terminated terminal isterminal isdone",
 }
 _MEANING = {name: meaning for meaning, names in _SPELLINGS.items() for name in names.split()}
+# What pandas and Polars add to a name that is repeated.
+REPEATED = r"\.\d+$|_duplicated_\d+$"
 
 
 def _key(name: Any) -> str:
-    """A name in lower case, without separators, or the `.1` with which pandas marks a repeated one."""
+    """A name in lower case, without separators or the mark of a repeat."""
     text = re.sub("['\N{PRIME}\N{RIGHT SINGLE QUOTATION MARK}]", "prime", str(name).casefold())
-    return re.sub(r"\.\d+$|[\W_]", "", text)
+    return re.sub(rf"{REPEATED}|[\W_]", "", text)
 
 
 def meaning(name: Any) -> str | None:
@@ -36,6 +38,12 @@ def meaning(name: Any) -> str | None:
     # In a short name, such as `as`, the s is no plural.
     singular = (key.removesuffix("s") for key in keys if len(key) > 4)
     return next((_MEANING[key] for key in (*keys, *singular) if key in _MEANING), None)
+
+
+def are_numbered(names: Sequence[Any]) -> bool:
+    """Whether these are what a table gets that has no names: 0, 1, ..., as text too, or Polars' `column_1`, ...."""
+    schemes = (("", 0), ("column_", 0), ("column_", 1))
+    return any(all(str(x) == f"{word}{at}" for at, x in enumerate(names, first)) for word, first in schemes)
 
 
 def is_header(row: Sequence[Any], columns: Mapping[str, Any]) -> bool:

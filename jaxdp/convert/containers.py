@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdp.convert import cells
-from jaxdp.convert.columns import FIELDS, ORDER, locate
+from jaxdp.convert.columns import FIELDS, ORDER, are_numbered, locate
 
 
 class Table(NamedTuple):
@@ -32,9 +32,9 @@ def unpack(rows: Any) -> Table:
     if isinstance(rows, str | bytes | os.PathLike | Mapping) or not isinstance(rows, Iterable):
         table = "pandas.DataFrame(rows)" if isinstance(rows, Mapping) else "pandas.read_csv(path)"
         raise TypeError(f"rows is a {type(rows).__name__}. Pass rows {ORDER}, or a table such as {table}.")
-    rows = list(rows)
+    header, rows = getattr(rows, "fieldnames", None), list(rows)  # Only the header of a DictReader shows a repeat.
     if rows and all(isinstance(row, Mapping) for row in rows):
-        return _from_dicts(rows)
+        return _from_dicts(rows, header)
     if rows and all(isinstance(row, np.void) and row.dtype.names for row in rows):
         return _from_records(rows[0].dtype.names, (row.item() for row in rows))
     return _from_sequences(rows)
@@ -42,9 +42,7 @@ def unpack(rows: Any) -> Table:
 
 def _from_records(names: Iterable[Any], rows: Iterable[tuple[Any, ...]]) -> Table:
     names = list(names)
-    # A DataFrame that was given no names numbers its columns, and a file keeps those numbers as text.
-    numbered = [str(name) for name in names] == [str(at) for at in range(len(names))]
-    return Table(names, dict(enumerate(rows)), ordered=numbered)
+    return Table(names, dict(enumerate(rows)), ordered=are_numbered(names))
 
 
 def _from_pandas(frame: Any) -> Table:
@@ -59,8 +57,8 @@ def _from_pandas(frame: Any) -> Table:
     return _from_records([*levels.values(), *frame.columns], zip(*data, strict=True))
 
 
-def _from_dicts(rows: list[Mapping[Any, Any]]) -> Table:
-    names = list(dict.fromkeys(name for row in rows for name in row if name is not None))
+def _from_dicts(rows: list[Mapping[Any, Any]], header: list[Any] | None) -> Table:
+    names = header or list(dict.fromkeys(name for row in rows for name in row if name is not None))
     table = _from_records(names, (tuple(map(row.get, names)) for row in rows))
     for number, row in enumerate(rows):
         # This is where csv.DictReader puts the cells that have no column.

@@ -2,14 +2,14 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdp.convert.merging import merge
 from jaxdp.models import inputs
 from jaxdp.models.dense import MDP
-from jaxdp.numerics.concrete import eagerly_if_concrete, is_traced
+from jaxdp.numerics.compiling import compiled
+from jaxdp.numerics.concrete import eagerly_if_concrete, is_traced, to_host
 from jaxdp.numerics.memory import require_memory
 
 
@@ -40,14 +40,13 @@ def from_dynamics(
     with eagerly_if_concrete(p, rewards, mask, terminal, start):
         dtype = inputs.float_dtype(p, rewards)
         table = inputs.as_array("p", p)
-        paid = inputs.as_array("rewards", rewards)
         if table.ndim != 4 or table.shape[0] != table.shape[2]:
             raise ValueError(
                 f"p must have shape [S, N, S, A], indexed p[s', r, s, a], but has shape {table.shape}. "
                 "Reorder its axes with jnp.transpose, or for P[s, a, s'] use jaxdp.MDP."
             )
         S, N, _, A = table.shape
-        inputs.require_shape("rewards", paid, (N,), "[N]")
+        paid = inputs.shaped("rewards", rewards, (N,), "[N]")
         # The measured peak: copies of p, and of the tables that it is merged into.
         size = S * A * S * (7 * N + 4) * dtype.itemsize
         require_memory(size, f"Converting p of shape {table.shape}", "List its nonzeros for jaxdp.from_transitions.")
@@ -55,11 +54,11 @@ def from_dynamics(
         P, R = _tables(rows.reshape(S, A, S, N), inputs.cast(paid, dtype))
         if not is_traced(table, P):
             # A message about the negative entry says more than one about the NaN that stands for it.
-            least = np.asarray(rows).reshape(S, A, S, N).min(-1, initial=0)
+            least = to_host(rows).reshape(S, A, S, N).min(-1, initial=0)
             P = jnp.where(least < 0, least, P) if (least < 0).any() else P
         return MDP(P, R, mask=mask, terminal=terminal, start=start)
 
 
-@jax.jit
+@compiled()
 def _tables(prob: Array, rewards: Array) -> tuple[Array, Array]:
     return merge(lambda term: jax.tree.map(lambda x: x.sum(-1), term(prob, rewards[None, None, None])))

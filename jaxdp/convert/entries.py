@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.models import band, inputs
@@ -40,11 +39,6 @@ def from_entries(
     S, A = shape
     require_indexable(S, A)
     dtype = inputs.float_dtype(prob, reward)
-    require_memory(
-        max(S * A, len(pair)) * (4 + 2 * dtype.itemsize),
-        f"A model of {S:,} states, {A:,} actions and {len(pair):,} transitions",
-        "Use fewer states or actions.",
-    )
     # Freed host memory is seldom given back, so temporaries are kept few and narrow.
     pair = pair.astype(np.int32, copy=False)
     if next_state.dtype != np.int32:
@@ -75,8 +69,8 @@ def from_entries(
     size_class = np.ceil(np.log(np.maximum(lengths, 2)) / np.log(_GROWTH))
     groups = [np.flatnonzero(size_class == size) for size in np.unique(size_class)]
     position = np.argsort(np.concatenate(groups)).astype(np.int32).reshape(S, A)
+    tables, places = jax.tree.map(lambda x: inputs.cast(x, None), (tuple(map(table, groups)), position))
     with eagerly_if_concrete():
-        tables, places = jax.tree.map(jnp.asarray, (tuple(map(table, groups)), position))
         found = band.bordered(pair // A, next_state.clip(0, S - 1), S)
     model = RaggedMDP(tables, places, None if reward.ndim == 1 else reward, **keywords)
     return model._with(_band=found, _checked=model._checked)
@@ -86,5 +80,6 @@ def require_pairs(n_states: int, n_actions: int, remedy: str) -> None:
     """Refuses a sparse model that has too many pairs to build, however few are listed."""
     require_indexable(n_states, n_actions)
     # The measured peak of laying out and checking rows that are all but empty: indices, and seven floats.
-    size = int(n_states) * int(n_actions) * (60 + 7 * inputs.float_dtype().itemsize)
-    require_memory(size, f"A model of {n_states:,} states and {n_actions:,} actions", remedy)
+    pairs, floats = int(n_states) * int(n_actions), 7 * inputs.float_dtype().itemsize
+    what = f"A model of {n_states:,} states and {n_actions:,} actions"
+    require_memory(pairs * floats, what, remedy, on_host=pairs * (60 + floats))

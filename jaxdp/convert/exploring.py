@@ -37,6 +37,7 @@ def from_step(
     n_actions: int,
     n_events: int | None = None,
     max_states: int = 5_000_000,
+    ignore_draws: bool = False,
 ) -> tuple[SparseMDP, FoundStates]:
     """A sparse model of every state that can be reached from `first`, as in a JAX environment.
 
@@ -49,6 +50,8 @@ def from_step(
         n_actions: The actions are the integers below this.
         n_events: The same for events, which are the step's only chance.
         max_states: Finding more is an error, which names the field that takes the most values.
+        ignore_draws: A promise that what `step` draws from a random key changes none of its results. Without it, a
+            step whose results are computed from a draw is refused, since one outcome would be taken for a sure thing.
 
     Returns:
         `(mdp, states)`. The model starts in state 0, and steps that are `done` lead to one added terminal state, the
@@ -75,6 +78,12 @@ def from_step(
     with eagerly_if_concrete():
         _require_room(1, A * (E or 1), 0)
         stepper = Stepper(step, params, first, A, E)
+        if not ignore_draws and stepper.draws():
+            raise ValueError(
+                "The results of step are computed from a random key, so one draw would be taken for a sure thing. "
+                "Leave the key out, and list what can happen: pass n_events, and return (next, prob, reward, done) "
+                "from step(params, state, action, event). Only if no draw can change a result, pass ignore_draws=True."
+            )
         rows, successors = _explore(stepper, limit)
         fields = stepper.fields(rows)
         return _model(stepper, rows, fields, successors), FoundStates.of(stepper.structure, fields)
@@ -117,7 +126,8 @@ def _explore(stepper: Stepper, limit: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _require_room(n_states: int, n_steps: int, width: int) -> None:
     size = n_states * (_STATE_BYTES + 3 * width + _TRANSITION_BYTES * n_steps)
-    require_memory(size, f"Exploring {n_states:,} states with {n_steps:,} steps each", "Use a smaller environment.")
+    what = f"Exploring {n_states:,} states with {n_steps:,} steps each"
+    require_memory(0, what, "Use a smaller environment.", on_host=size)
 
 
 def _too_many(stepper: Stepper, rows: np.ndarray, limit: int) -> str:
@@ -125,11 +135,12 @@ def _too_many(stepper: Stepper, rows: np.ndarray, limit: int) -> str:
         x for name, field in zip(stepper.names, stepper.fields(rows), strict=True) for x in entries(name, field).items()
     )
     name, values = max(((name, np.unique(column)) for name, column in columns), key=lambda pair: len(pair[1]))
-    remedy = "round it, or give it an axis of a GridMDP" if is_float(values) else "hold it fixed in step"
+    remedy = "If it is a counter, and neither the reward, `done` nor another field reads it, hold it fixed in step"
+    if is_float(values):
+        remedy = "If it only drifts by rounding, round it. If it is continuous, give it an axis of a GridMDP"
     return (
         f"More than max_states={limit:,} states can be reached. The field {name} takes the most values: "
-        f"{len(values):,}, from {values[0]!s} to {values[-1]!s}. If it is a counter, or need not be so fine, "
-        f"{remedy}. Or raise max_states."
+        f"{len(values):,}, from {values[0]!s} to {values[-1]!s}. {remedy}. Otherwise raise max_states."
     )
 
 
@@ -141,7 +152,7 @@ def _model(stepper: Stepper, rows: np.ndarray, fields: list[np.ndarray], success
     prob, reward = (np.concatenate(part)[:N] for part in parts)
     if fault := _first_fault(stepper, fields, prob, reward):
         s, what = fault
-        raise ValueError(f"In the state ({label(stepper.names, [x[s] for x in fields])}), {what}.")
+        raise ValueError(f"In the state ({label(stepper.names, [x[s] for x in fields])}), {what}")
     # Besides those that are done, only steps that are ignored have no successor.
     next_state = np.where(successors >= 0, successors, N)
 
@@ -159,16 +170,14 @@ def _first_fault(
     """A state and what is wrong there. The model's own checks could name it only by its index."""
     for name, field in zip(stepper.names, fields, strict=True):
         if (bad := (field != field).any(tuple(range(1, field.ndim)))).any():
-            return int(bad.argmax()), f"the field {name} holds NaN"
+            return int(bad.argmax()), f"the field {name} holds NaN."
     available = ~((reward == -np.inf) & (prob > 0)).any(2)
-    faults = {
-        "has probabilities that are no distribution": (~inputs.is_distribution(prob), prob),
-        "has a reward that is neither finite nor -inf": ((~(reward < np.inf) & (prob > 0)).any(2), reward),
-    }
-    for what, (bad, table) in faults.items():
-        if (bad := np.asarray(bad) & available).any():
-            s, a = np.argwhere(bad)[0]
-            return s, f"action {a} {what}: {np.array2string(table[s, a], threshold=16)}"
+    for s, a in np.argwhere(available & ~inputs.is_distribution(prob, inputs.row_tolerance(prob.shape[2])))[:1]:
+        mass = prob[s, a].sum(dtype=float)
+        remedy = inputs.row_remedy(mass) if (prob[s, a] >= 0).all() else "None may be negative or NaN."
+        return s, f"action {a} has probabilities that sum to {mass:.7g} and are no distribution. {remedy}"
+    for s, a, event in np.argwhere(available[..., None] & ~(reward < np.inf) & (prob > 0))[:1]:
+        return s, f"action {a} has the reward {reward[s, a, event]}. It must be finite, or -inf if unavailable."
     if not available.any(1).all():
-        return int(available.any(1).argmin()), "no action is available. If the episode ends there, say so in `done`"
+        return int(available.any(1).argmin()), "no action is available. Give it one, or if it is worth 0, set `done`."
     return None

@@ -16,7 +16,7 @@ from jaxdp.models.pytree import Immutable
 from jaxdp.models.space import blank_unless, checked_indices
 from jaxdp.numerics.arrays import first_largest, take
 from jaxdp.numerics.compiling import compiled
-from jaxdp.numerics.concrete import is_traced
+from jaxdp.numerics.concrete import is_traced, to_host
 
 
 class FoundStates(Immutable):
@@ -78,9 +78,9 @@ class FoundStates(Immutable):
             if x.shape[max(x.ndim - len(shape), 0) :] != shape:
                 raise ValueError(f"The field {name} must end with the shape {shape}, but has the shape {x.shape}.")
         index = _index(self, fields)
-        if not is_traced(index) and (missing := np.asarray(index) < 0).any():
+        if not is_traced(index) and (missing := to_host(index) < 0).any():
             one = [
-                np.broadcast_to(x, index.shape + shape)[missing][0]
+                np.broadcast_to(to_host(x), index.shape + shape)[missing][0]
                 for x, shape in zip(fields, self._shapes, strict=True)
             ]
             raise ValueError(f"The state ({label(names, one)}) is not among those that can be reached from the first.")

@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxdp.convert.found import FoundStates, entries, field_names
 from jaxdp.models.space import Space
-from jaxdp.numerics.concrete import is_traced
+from jaxdp.numerics.concrete import is_traced, to_host
 from jaxdp.numerics.floats import is_float
-from jaxdp.solvers.solution import Solution
+from jaxdp.solvers.solution import Solution, terminal_states
 
 Labels = Space | FoundStates | Sequence[Any]
 
@@ -19,8 +19,8 @@ def to_frame(solution: Solution, states: Labels | None = None, actions: Labels |
     """A pandas table with a row for each state: its axes or its label, its `value`, and the action taken there.
 
     A policy of probabilities gives its likeliest action, and that action's `probability`. A solution with a horizon
-    has a row for each `time` and state, and one from `solve_average` has the `gain` too. A column whose name is taken
-    gets the prefix `state_` or `action_`.
+    has a row for each `time` and state, and one from `solve_average` has `bias` and `gain` in place of `value`. In a
+    terminal state the action is missing (`isna`). A column whose name is taken gets the prefix `state_` or `action_`.
 
     Args:
         solution: One solution, not a batch.
@@ -40,9 +40,9 @@ def to_frame(solution: Solution, states: Labels | None = None, actions: Labels |
         import pandas
     except ImportError as error:
         raise ImportError("to_frame needs pandas. Install it: pip install pandas") from error
-    if not isinstance(solution, Solution) or is_traced(solution) or np.ndim(solution.status):
+    if not isinstance(solution, Solution) or is_traced(solution) or np.shape(solution.status):
         raise ValueError("to_frame takes one concrete Solution. From a batch, take a member: solution[i].")
-    value, policy = np.asarray(solution.value), np.asarray(solution.policy)
+    value, policy = to_host(solution.value), to_host(solution.policy)
     timed, S = value.ndim == 2, value.shape[-1]
     if np.isnan(value).any():
         raise ValueError(f"This solve failed, with the status {solution.status}, so it has no values.")
@@ -61,13 +61,18 @@ def to_frame(solution: Solution, states: Labels | None = None, actions: Labels |
         raise ValueError(f"`actions` has {_size(actions):,} entries, which is not the solution's number of actions.")
 
     before = {"time": time} if timed else {}
-    own = {"value": value.reshape(-1, S)[time, state]}
+    own = {"value" if solution.gain is None else "bias": value.reshape(-1, S)[time, state]}
     if solution.gain is not None:
-        own["gain"] = np.asarray(solution.gain)[state]
+        own["gain"] = to_host(solution.gain)[state]
     after = {"probability": chosen.max(1)} if is_float(policy) else {}
     of_states = _columns("state", states, state, taken=before | own | after)
     of_actions = _columns("action", actions, action, taken=before | own | after | of_states)
-    return pandas.DataFrame(before | of_states | own | of_actions | after)
+    frame = pandas.DataFrame(before | of_states | own | of_actions | after)
+    ended = np.broadcast_to(terminal_states(solution), (T, S))[time, state]
+    for name in (of_actions | after) if ended.any() else ():
+        # Only pandas' own integers and booleans can be missing.
+        frame[name] = (frame[name].convert_dtypes() if frame[name].dtype.kind in "biu" else frame[name]).mask(ended)
+    return frame
 
 
 def _size(labels: Labels) -> int:
@@ -77,7 +82,7 @@ def _size(labels: Labels) -> int:
 def _columns(kind: str, labels: Labels | None, index: np.ndarray, taken: dict[str, Any]) -> dict[str, Any]:
     columns: dict[str, Any] = {}
     if isinstance(labels, Space):
-        columns = {name: np.asarray(x) for name, x in labels.state(index).items()}
+        columns = {name: to_host(x) for name, x in labels.state(index).items()}
     elif isinstance(labels, FoundStates):
         state = labels.state(index)
         for name, field in zip(field_names(state), map(np.asarray, jax.tree.leaves(state)), strict=True):

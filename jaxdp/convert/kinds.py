@@ -11,8 +11,8 @@ from jax import Array, lax
 
 from jaxdp.convert import merging
 from jaxdp.convert.entries import from_entries
-from jaxdp.models import checks, factored, probing
-from jaxdp.models.base import Model, Outcomes
+from jaxdp.models import checks, factored, inputs, probing
+from jaxdp.models.base import Model, Outcomes, row_sums
 from jaxdp.models.dense import MDP
 from jaxdp.models.event import EventMDP
 from jaxdp.models.factored import Factored
@@ -20,7 +20,7 @@ from jaxdp.models.ragged import RaggedMDP
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.numerics.autodiff import overwrite
 from jaxdp.numerics.compiling import compiled
-from jaxdp.numerics.concrete import eagerly_if_concrete, is_traced
+from jaxdp.numerics.concrete import eagerly_if_concrete, is_traced, to_host
 from jaxdp.numerics.memory import require_memory
 from jaxdp.plan import MATRIX_STATES
 
@@ -84,7 +84,7 @@ def to_sparse(mdp: Model) -> SparseMDP | RaggedMDP:
     S, A = mdp.n_states, mdp.n_actions
     with eagerly_if_concrete(mdp):
         if isinstance(mdp, EventMDP):
-            _require_room(mdp, S * A * mdp.n_events, 4 + 2 * mdp.dtype.itemsize)
+            _require_room(mdp, S * A * mdp.n_events)
             return _from_lists(mdp, *_event_lists(mdp))
         if isinstance(mdp, Factored):
             table = _factored_lists(mdp)
@@ -97,7 +97,7 @@ def to_sparse(mdp: Model) -> SparseMDP | RaggedMDP:
                 "many to list them all. Call to_sparse outside the transform, or solve the model as it is."
             )
         full = to_dense(mdp)
-        _require_room(mdp, S * A * S, 4 + mdp.dtype.itemsize)
+        _require_room(mdp, S * A * S)
         return _from_lists(mdp, jnp.broadcast_to(jnp.arange(S), full.P.shape), full.P, full._reward)
 
 
@@ -105,12 +105,13 @@ def _keywords(mdp: Model) -> dict[str, Any]:
     return {"mask": mdp.mask, "terminal": mdp.terminal, "start": mdp.start}
 
 
-def _require_room(mdp: Model, n_entries: int, bytes_each: int = _ENTRY_BYTES) -> None:
+def _require_room(mdp: Model, n_entries: int, *, on_host: bool = False) -> None:
     require_memory(
-        n_entries * bytes_each,
+        n_entries * (4 + 2 * mdp.dtype.itemsize),
         f"Listing about {n_entries:,} transitions of {mdp.n_states:,} states and {mdp.n_actions:,} actions",
         "Every solver takes the model as it is.",
         mdp,
+        on_host=on_host * n_entries * _ENTRY_BYTES,
     )
 
 
@@ -133,7 +134,7 @@ def _event_lists(mdp: EventMDP) -> tuple[Array, Array, Array]:
 
 
 def _factored_lists(mdp: Factored) -> SparseMDP:
-    _require_room(mdp, mdp.n_states * mdp.n_actions * mdp._n_outcomes, 4 + 2 * mdp.dtype.itemsize)
+    _require_room(mdp, mdp.n_states * mdp.n_actions * mdp._n_outcomes)
     return factored.table(mdp)
 
 
@@ -145,6 +146,11 @@ def _from_lists(mdp: Model, next_state: Array, prob: Array, R: Array) -> SparseM
 
 @compiled()
 def _dense_tables(mdp: Model) -> tuple[Array, Array]:
+    P, R = _merged_tables(mdp)
+    return P / lax.stop_gradient(inputs.merged_sums(P.sum(-1), row_sums(mdp).mass, mdp._n_outcomes))[..., None], R
+
+
+def _merged_tables(mdp: Model) -> tuple[Array, Array]:
     if not isinstance(mdp, SparseMDP | RaggedMDP | EventMDP):
         column = functools.partial(_column, mdp, probing.noise_floor(mdp))
         P = lax.map(column, jnp.arange(mdp.n_states), batch_size=_block_width(mdp, mdp.n_states))
@@ -205,14 +211,14 @@ def _probe(mdp: Model) -> tuple[np.ndarray, ...]:
     if width < S:
         # A sample foretells a result that cannot fit. Its median is not misled by a state that all can reach.
         sample = np.random.default_rng(0).integers(S, size=(-(-16 // width), width))
-        counts = [np.count_nonzero(np.asarray(columns(block)), axis=1) for block in sample]
-        _require_room(mdp, int(np.median(counts)) * S)
+        counts = [np.count_nonzero(to_host(columns(block)), axis=1) for block in sample]
+        _require_room(mdp, int(np.median(counts)) * S, on_host=True)
     parts, found = [], 0
     for first in range(0, S, width):
-        block = np.asarray(columns(first + np.arange(width))).ravel()
+        block = to_host(columns(first + np.arange(width))).ravel()
         where = np.flatnonzero(block != 0)
         found += len(where)
-        _require_room(mdp, found)
+        _require_room(mdp, found, on_host=True)
         column, pair = np.divmod(where, S * mdp.n_actions)
         parts.append((pair, first + column, block[where]))
     return tuple(map(np.concatenate, zip(*parts, strict=True)))
@@ -220,15 +226,18 @@ def _probe(mdp: Model) -> tuple[np.ndarray, ...]:
 
 def _from_nonzeros(mdp: Model) -> SparseMDP | RaggedMDP:
     S, A = mdp.n_states, mdp.n_actions
-    reward = np.asarray(mdp._reward)
+    reward = to_host(mdp._reward)
     if isinstance(mdp, MDP):
-        P = np.asarray(mdp.P).reshape(S * A, S)
-        occurs = (P != 0) & np.asarray(_kept(mdp)).reshape(S * A, 1)
-        _require_room(mdp, int(np.count_nonzero(occurs)))
+        require_memory(0, "Finding the nonzeros", "Every solver takes the model as it is.", on_host=mdp.P.nbytes)
+        P = to_host(mdp.P).reshape(S * A, S)
+        occurs = (P != 0) & to_host(_kept(mdp)).reshape(S * A, 1)
+        _require_room(mdp, int(np.count_nonzero(occurs)), on_host=True)
         pair, next_state = np.nonzero(occurs)
         prob = P[pair, next_state]
         if mdp._reward_by_outcome:
             reward = reward.reshape(S * A, S)[pair, next_state]
     else:
         pair, next_state, prob = _probe(mdp)
+    sums = np.bincount(pair, prob, S * A)
+    prob /= inputs.merged_sums(sums, sums, S)[pair]
     return from_entries((S, A), pair, next_state, prob, reward, **_keywords(mdp))

@@ -1,16 +1,24 @@
-"""Numbering the states and actions of a table, whose labels may be spelled in more than one way."""
+"""Numbering the states and actions of a table, in which a number may be text, and text may have spaces around it."""
 
+import itertools
+import math
 import numbers
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdp.convert import cells
-from jaxdp.convert.rows import Transitions
-from jaxdp.convert.spelling import identities, likeness
-from jaxdp.models.inputs import SUM_TOLERANCE
+from jaxdp.models.inputs import WEIGHTS_TOLERANCE
+
+# Relative distances that count as rounding: a few hundred float64 operations, or a spreadsheet's 15 digits,
+# and a few float32 operations.
+_DOUBLE = 1e-13
+_SINGLE = 4 * 2.0**-23
+# What is left of a sum that should be 0 is under this, and under this share of the next label's size.
+_RESIDUE = 1e-12
+_RESIDUE_SHARE = 1e-10
 
 
 class Numbering(NamedTuple):
@@ -26,114 +34,126 @@ class Numbering(NamedTuple):
         """The indices of the states that an argument names, in any of their spellings."""
         if all(label in self.indices for label in wanted):
             return [self.indices[label] for label in wanted]
-        key = identities([*self.indices, *wanted])
-        spellings = _groups(self.indices, key.__getitem__)
+        key = _identities([*self.indices, *wanted])
+        spellings = _groups(self.indices, key)
         found = []
         for label in wanted:
             matches = {self.indices[own] for own in ([label] if label in self.indices else spellings[key[label]])}
             if len(matches) != 1:
-                alike = [own for own in self.labels if likeness(key.get(own, own)) == likeness(key[label])]
-                hint = f"The table has {_listed(alike)}." if alike else f"The first states are {self.labels[:8]}."
-                raise ValueError(f"{argument} names the state {label!r}, which is in no row. {hint}")
+                raise ValueError(
+                    f"{argument} names the state {label!r}, which is in no row. The first states are {self.labels[:8]}."
+                )
             found.append(matches.pop())
         return found
 
 
-def number_actions(table: Transitions) -> Numbering:
-    """Numbers the actions. Two spellings are two actions only if some state has all the outcomes of both."""
-    spellings = list(dict.fromkeys(table.action))
-    key = identities(spellings)
-    alike = _several(spellings, lambda label: likeness(key[label]))
-    mass = _masses(alike, table.action, table.state, table.prob)
-    exact = any(_both_whole(group, mass) for group in _several(spellings, key.__getitem__))
-    for group in alike:
-        if len({key[label] for label in group}) > 1 and not _both_whole(group, mass):
-            for state, labels in _groups(((s, x) for x in group for s in mass[x]), lambda pair: pair[0]).items():
-                if len({key[label] for _, label in labels}) > 1:
-                    raise ValueError(
-                        f"State {state!r} has the actions {_listed(label for _, label in labels)}, which look alike. "
-                        "If they are one action, spell them the same. If not, rename one."
-                    )
-    return _numbering(spellings, {label: label for label in spellings} if exact else key, exact)
-
-
-def number_states(
-    table: Transitions, actions: Numbering, terminal: Collection[Any], start: Collection[Any]
+def number(
+    labels: Iterable[Any], own: Sequence[Any], partners: Iterable[Any], prob: np.ndarray, terminal: Collection[Any] = ()
 ) -> Numbering:
-    """Numbers the states. Two spellings are two states only if both have all the outcomes of some action."""
-    spellings = list(dict.fromkeys(label for pair in zip(table.state, table.next_state, strict=True) for label in pair))
-    key, with_rows = identities(spellings), set(table.state)
-    # A label that has no rows and is named as terminal is what it says, whatever it looks like.
-    stated = {label for label in terminal if label in key} - with_rows
-    alike = _several((label for label in spellings if label not in stated), lambda label: likeness(key[label]))
-    mass = _masses(alike, table.state, actions.of(table.action) if alike else (), table.prob)
-    # A table that tells two spellings apart on purpose, as of a board with blanks, has none of its labels merged.
-    exact = any(_both_whole(same, mass) for group in alike for same in _several(group, key.__getitem__))
+    """Numbers states or actions, and joins the spellings of each.
+
+    Args:
+        labels: All that occur, in order.
+        own: Each row's state, or its action.
+        partners: Each row's action, or its state.
+        prob: Each row's probability.
+        terminal: Labels that stay apart from any with rows, if they have none themselves.
+    """
+    key = _identities(dict.fromkeys(labels))
+    exact = _told_apart(key, zip(own, partners, prob, strict=True))
     if exact:
-        key = {label: label for label in spellings}
+        key = {label: label for label in key}
+    with_rows = set(own)
     live = {key[label] for label in with_rows}
-    key |= {label: object() for label in stated if key[label] in live}
-    entered = {key[label] for label in (*set(table.next_state), *start) if label in key}
-    for group in alike:
-        states = {key[label]: label for label in reversed(group)}
-        going = [label for identity, label in states.items() if identity in live]
-        ending = [label for identity, label in states.items() if identity not in live]
-        if going and ending:
-            raise ValueError(
-                f"The state {ending[0]!r} is reached but has no rows, and {going[0]!r}, which looks like it, has. "
-                f"If they are one state, spell them the same, letter case included. If {ending[0]!r} "
-                "ends the episode, list it in `terminal`."
-            )
-        unreached = [label for label in going if key[label] not in entered]
-        if len(going) > 1 and unreached and not exact and not _both_whole(group, mass):
-            raise ValueError(
-                f"The states {_listed(going)} look alike, and nothing leads to {unreached[0]!r}. If they are one "
-                "state, spell them the same. If not, rename one, or name it in `start`."
-            )
-    return _numbering(spellings, key, exact)
-
-
-def _numbering(spellings: list[Any], key: dict[Any, Hashable], exact: bool) -> Numbering:
-    """Gives each group of spellings one label: a number before its text, and then the shortest."""
+    key |= {label: object() for label in terminal if label in key and label not in with_rows and key[label] in live}
 
     def best(group: list[Any]) -> Any:
+        """A number before its text, and then the shortest."""
         label = group[0] if len(group) == 1 else min(group, key=lambda x: (isinstance(x, str), len(str(x))))
         bare = cells.stripped(label) if isinstance(label, str) and not exact else label
         # Spaces stay if they are all there is, or all that tells this label from another.
         return label if bare is label or not bare or bare in key else bare
 
-    groups = [(best(group), group) for group in _groups(spellings, key.__getitem__).values()]
+    groups = [(best(group), group) for group in _groups(key, key).values()]
     # Sorted, the labels 0 to n - 1 are their own indices, as anyone who uses them expects.
     if all(isinstance(label, numbers.Real) for label, _ in groups):
         groups.sort(key=lambda item: item[0])
-    return Numbering([label for label, _ in groups], {own: at for at, (_, group) in enumerate(groups) for own in group})
+    return Numbering([label for label, _ in groups], {x: at for at, (_, group) in enumerate(groups) for x in group})
 
 
-def _masses(alike: list[list[Any]], own: Sequence[Any], other: Any, prob: np.ndarray) -> dict[Any, dict[Any, float]]:
-    """For each label that looks like another, the sum of its rows for each label in the other column."""
-    mass: dict[Any, dict[Any, float]] = {label: defaultdict(float) for group in alike for label in group}
-    for label, partner, weight in zip(own, other, prob, strict=True) if mass else ():
-        if label in mass:
-            mass[label][partner] += weight
-    return mass
-
-
-def _both_whole(group: list[Any], mass: dict[Any, dict[Any, float]]) -> bool:
-    """Whether two of these labels each have a whole distribution for the same partner, and so cannot be one."""
-    whole = [partner for label in group for partner, total in mass[label].items() if abs(total - 1) <= SUM_TOLERANCE]
+def _told_apart(key: dict[Any, Hashable], rows: Iterable[tuple[Any, Any, float]]) -> bool:
+    """Whether two spellings each have a whole distribution for the same partner, as boards with blanks may."""
+    if len(set(key.values())) == len(key):
+        return False
+    mass: dict[tuple, float] = defaultdict(float)
+    for label, partner, weight in rows:
+        mass[label, partner] += weight
+    whole = [(key[label], partner) for (label, partner), total in mass.items() if abs(total - 1) <= WEIGHTS_TOLERANCE]
     return len(set(whole)) < len(whole)
 
 
-def _groups(labels: Iterable[Any], key: Callable[[Any], Hashable]) -> dict[Hashable, list[Any]]:
+def _groups(labels: Iterable[Any], key: dict[Any, Hashable]) -> dict[Hashable, list[Any]]:
     groups = defaultdict(list)
     for label in labels:
-        groups[key(label)].append(label)
+        groups[key[label]].append(label)
     return groups
 
 
-def _several(labels: Iterable[Any], key: Callable[[Any], Hashable]) -> list[list[Any]]:
-    return [group for group in _groups(labels, key).values() if len(group) > 1]
+def _identities(labels: Iterable[Any]) -> dict[Any, Hashable]:
+    """A key for each label, shared by those that differ only as a number and its text, by spaces or by rounding."""
+    labels = list(labels)
+    parts = list(_parts(labels))
+    real = {part for part in parts if isinstance(part, numbers.Real)}
+    truth = {str(part).casefold(): part for part in parts if isinstance(part, bool | np.bool_)}
+    value = {text: _value(text, real, truth) for text in parts if isinstance(text, str)}
+    rounded = _rounded(real | {x for x in value.values() if isinstance(x, numbers.Real)})
+
+    def key(label: Any) -> Hashable:
+        if isinstance(label, tuple):
+            return tuple(map(key, label))
+        label = value[label] if isinstance(label, str) else label
+        return rounded.get(label, label)
+
+    return {label: key(label) for label in labels}
 
 
-def _listed(labels: Iterable[Any]) -> str:
-    return " and ".join(map(repr, labels))
+def _parts(labels: Iterable[Any]) -> Iterable[Any]:
+    for label in labels:
+        yield from _parts(label) if isinstance(label, tuple) else [label]
+
+
+def _value(label: str, real: set[Any], truth: dict[str, Any]) -> Any:
+    """The number that a label is the text of, or else that text."""
+    text = cells.stripped(label)
+    number = cells.numeral(text)
+    if number is not None and str(number) == text:
+        return number
+    # Other spellings, such as 01, 1.10 or 0,5, are numbers only where pandas read them so in another column.
+    for reading in (text, text.replace(",", "."), text.replace(",", "")) if real else ():
+        if (number := cells.numeral(reading)) in real:
+            return number
+    return truth.get(text.casefold(), text)
+
+
+def _rounded(values: set[Any]) -> dict[Any, Any]:
+    """Maps each number that is within rounding of another to the one that stands for both."""
+    if all(isinstance(x, numbers.Integral) for x in values):
+        return {}
+    # Beyond 2**53 every float is whole, and whole numbers are taken as exact.
+    ordered = sorted((x for x in values if abs(x) < 2**53), key=float)
+    sizes = sorted(abs(float(x)) for x in ordered)
+    tiny = (x for x, above in itertools.pairwise(sizes) if x < min(_RESIDUE, _RESIDUE_SHARE * above))
+    residue = max(tiny, default=0.0)
+    same = {x: 0 for x in ordered if abs(x) <= residue}
+    for low, high in itertools.pairwise(ordered):
+        x, y = float(low), float(high)
+        tolerance = _SINGLE if _is_single(x) or _is_single(y) else _DOUBLE
+        if y - x <= tolerance * max(-x, y) and not (x != y and x.is_integer() and y.is_integer()):
+            same.setdefault(high, same.get(low, low))
+    return same
+
+
+def _is_single(x: float) -> bool:
+    """Whether a number was rounded to float32: it fits in 24 bits, and needs more than a short fraction's 16."""
+    mantissa = math.frexp(x)[0]
+    return (mantissa * 2**24).is_integer() and not (mantissa * 2**16).is_integer() and not x.is_integer()

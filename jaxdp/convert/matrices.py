@@ -9,7 +9,7 @@ from jaxdp.convert.entries import from_entries, require_pairs
 from jaxdp.models import inputs
 from jaxdp.models.ragged import RaggedMDP
 from jaxdp.models.sparse import SparseMDP
-from jaxdp.numerics.concrete import is_traced
+from jaxdp.numerics.concrete import is_traced, to_host
 
 
 def from_scipy(
@@ -87,7 +87,7 @@ def nonzeros(name: str, matrix: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray
         return row, column, matrix[row, column]
     # Going through CSR adds up the repeats of a COO matrix, in a copy.
     entries = matrix.tocsr().tocoo()
-    keep: Any = slice(None) if inputs.as_array(name, entries.data).all() else entries.data != 0
+    keep: Any = slice(None) if inputs.read(name, entries.data).all() else entries.data != 0
     return entries.row[keep].astype(np.int64), entries.col[keep], entries.data[keep]
 
 
@@ -141,4 +141,4 @@ def _on_host(name: str, x: Any) -> np.ndarray:
             f"{name} is traced, but a sparse model is laid out on the host. Convert outside the transform, "
             "and inside it use mdp.replace(R=...) with rewards [S, A]."
         )
-    return np.asarray(inputs.as_array(name, x))
+    return to_host(inputs.as_array(name, x))

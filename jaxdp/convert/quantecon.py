@@ -39,7 +39,7 @@ def from_quantecon(ddp: Any) -> Model:
     if ddp.s_indices is None:
         return MDP(ddp.Q, ddp.R)
 
-    state, action = (np.asarray(inputs.as_array(x, getattr(ddp, x)), np.int64) for x in ("s_indices", "a_indices"))
+    state, action = (np.asarray(inputs.read(x, getattr(ddp, x)), np.int64) for x in ("s_indices", "a_indices"))
     Q = ddp.Q if is_sparse(ddp.Q) else inputs.as_array("Q", ddp.Q)
     reward = inputs.as_array("R", ddp.R)
     S, A = Q.shape[1], int(action.max()) + 1
@@ -53,8 +53,9 @@ def from_quantecon(ddp: Any) -> Model:
         row, next_state, prob = nonzeros("Q", Q)
         return from_entries((S, A), (state * A + action)[row], next_state, prob, R, mask=mask)
     # The table is held on the host, and twice more as it is cast and moved to the device.
-    size = S * A * S * (Q.dtype.itemsize + 2 * inputs.float_dtype(Q, reward).itemsize)
-    require_memory(size, f"A dense model of {S:,} states and {A:,} actions", "Give DiscreteDP a sparse Q.")
+    size = S * A * S * inputs.float_dtype(Q, reward).itemsize
+    what = f"A dense model of {S:,} states and {A:,} actions"
+    require_memory(size, what, "Give DiscreteDP a sparse Q.", on_host=S * A * S * Q.dtype.itemsize + 2 * size)
     P = np.zeros((S, A, S), Q.dtype)
     P[state, action] = Q
     return MDP(P, R, mask=mask)

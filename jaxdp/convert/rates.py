@@ -11,7 +11,7 @@ from jaxdp.models import inputs
 from jaxdp.models.dense import MDP
 from jaxdp.numerics.autodiff import overwrite
 from jaxdp.numerics.compiling import compiled
-from jaxdp.numerics.concrete import eagerly_if_concrete, is_traced
+from jaxdp.numerics.concrete import eagerly_if_concrete, is_traced, to_host
 
 
 def from_rates(
@@ -46,17 +46,16 @@ def from_rates(
     with eagerly_if_concrete(rates, reward_rate, mask, terminal, start):
         dtype = inputs.float_dtype(rates, reward_rate)
         table = inputs.as_array("rates", rates)
-        R = inputs.as_array("reward_rate", reward_rate)
         if table.ndim != 3 or table.shape[0] != table.shape[2] or not table.size:
             hint = " For a chain with one action, pass rates[:, None, :] and reward_rate[:, None]." * (table.ndim == 2)
             raise ValueError(f"rates must have shape [S, A, S], but has shape {table.shape}.{hint}")
         S, A, _ = table.shape
-        inputs.require_shape("reward_rate", R, (S, A), "[S, A]")
+        R = inputs.cast(inputs.shaped("reward_rate", reward_rate, (S, A), "[S, A]"), dtype)
         flags = inputs.flags("mask", mask, (S, A), "[S, A]"), inputs.flags("terminal", terminal, (S,), "[S]")
-        P, clock, bad = _uniformised(inputs.cast(table, dtype), R := inputs.cast(R, dtype), *flags)
+        P, clock, bad = _uniformised(inputs.cast(table, dtype), R, *flags)
         if not is_traced(bad) and bad.any():
-            s, a = map(int, np.argwhere(bad)[0])
-            row = np.where(np.arange(S) == s, 0, table[s, a])
+            s, a = map(int, np.argwhere(to_host(bad))[0])
+            row = np.where(np.arange(S) == s, 0, to_host(table)[s, a])
             to = int(np.where(row >= 0, row, np.inf).argmax())
             raise ValueError(
                 f"rates[{s}, {a}, {to}] is {row[to]:.6g}. Off the diagonal, rates must not be negative, and their "

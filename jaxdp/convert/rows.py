@@ -9,7 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdp.convert import cells
-from jaxdp.convert.columns import FIELDS, ORDER, is_header, is_placeholder, locate, meaning, renaming, require_fields
+from jaxdp.convert.columns import (
+    FIELDS,
+    ORDER,
+    REPEATED,
+    are_numbered,
+    is_header,
+    is_placeholder,
+    locate,
+    meaning,
+    renaming,
+    require_fields,
+)
 from jaxdp.convert.containers import Table, unpack
 from jaxdp.models import inputs
 
@@ -28,6 +39,8 @@ class Transitions(NamedTuple):
     reward: np.ndarray
     done: np.ndarray
     """Whether a further column says that the step ends the episode."""
+    further: dict[Any, Column]
+    """The other columns, by name."""
 
 
 def read(rows: Any, columns: Any) -> Transitions:
@@ -37,12 +50,12 @@ def read(rows: Any, columns: Any) -> Transitions:
     if table.names is None and is_header(table.rows[first := min(table.rows)], columns):
         table = _without(table, [n == first for n in table.rows])._replace(names=list(table.rows[first]), ordered=False)
     try:
-        data = _fields(table, columns)
+        data, further = _fields(table, columns)
         # A row that was empty may have gained an index, or hold only a note.
         empty = [all(map(cells.is_empty, row)) for row in zip(*(data[field] for field in FIELDS), strict=True)]
         if any(empty):
             table = _without(table, empty)
-            data = _fields(table, columns)
+            data, further = _fields(table, columns)
         prob, reward = _amounts(table, data["prob"], data["reward"])
         _check_labels(table, data)
     except ValueError:
@@ -54,7 +67,7 @@ def read(rows: Any, columns: Any) -> Transitions:
     done = np.zeros(len(prob), bool)
     if "done" in data:
         done[:] = [not cells.is_empty(x) and str(x).strip().casefold() not in _FALSE for x in data["done"]]
-    return Transitions(state, action, next_state, prob, reward, done)
+    return Transitions(state, action, next_state, prob, reward, done, further)
 
 
 def _without(table: Table, dropped: list[bool]) -> Table:
@@ -64,8 +77,8 @@ def _without(table: Table, dropped: list[bool]) -> Table:
     return table._replace(rows=dict(kept)) if any(dropped) else table
 
 
-def _fields(table: Table, columns: Mapping[str, Any]) -> dict[str, Column]:
-    """The column of each field, and of `done` if there is one."""
+def _fields(table: Table, columns: Mapping[str, Any]) -> tuple[dict[str, Column], dict[Any, Column]]:
+    """The column of each field, and of `done` if there is one; and the other columns by name."""
     width = len(table.names) if table.names else statistics.mode(map(len, table.rows.values()))
     for number, row in table.rows.items():
         if len(row) != width:
@@ -83,7 +96,8 @@ def _fields(table: Table, columns: Mapping[str, Any]) -> dict[str, Column]:
     for at, name in enumerate(names):
         if meaning(name) == "done" and at not in found.values():
             found.setdefault("done", at)
-    return {field: data[at] for field, at in found.items()}
+    further: dict[Any, Column] = {name: data[at] for at, name in enumerate(names) if at not in found.values()}
+    return {field: data[at] for field, at in found.items()}, further
 
 
 def _not_found(table: Table, names: list[Any], missing: list[str]) -> ValueError:
@@ -111,10 +125,9 @@ def _not_found(table: Table, names: list[Any], missing: list[str]) -> ValueError
 
 def _refuse_row_as_header(names: list[Any], data: Sequence[Column]) -> None:
     """Raises ValueError if the names are the first row of a file that has no header."""
-    if len(names) < len(FIELDS) or [str(name) for name in names] == [str(at) for at in range(len(names))]:
+    if len(names) < len(FIELDS) or are_numbered(names):
         return
-    # pandas adds .1 to a name that is repeated.
-    numbers = [cells.number(re.sub(r"(?<=\d)\.\d+$", "", name)) for name in names[-2:] if isinstance(name, str)]
+    numbers = [cells.number(re.sub(rf"(?<=\d)({REPEATED})", "", name)) for name in names[-2:] if isinstance(name, str)]
     # A named tuple keeps no trace of a number, so there it takes a name that is also a label.
     lost = all(map(is_placeholder, names[-2:])) and any(
         isinstance(label, str) and label in names for column in data[:-2] for label in column
@@ -189,35 +202,23 @@ def _check_labels(table: Table, data: dict[str, Column]) -> None:
     # In tuples that a program made, None and '' can be labels. From a file, they are empty cells.
     made = table.ordered and not isinstance(data["prob"][0], str)
     for field in FIELDS[:3]:
-        try:
-            suspects = [label for label in set(data[field]) if cells.is_empty(label)]
-        except TypeError:
-            for number, label in zip(table.rows, data[field], strict=True):
-                if not _is_hashable(label):
-                    raise table.fault(
-                        number, f"has a {field} that is not hashable. Use a tuple, a string or a number."
-                    ) from None
-            raise
-        for label in suspects:
+        first_row: dict[Any, int] = {}
+        for number, label in zip(table.rows, data[field], strict=True):
+            try:
+                first_row.setdefault(label, number)
+            except TypeError:
+                raise table.fault(number, f"has a {field} that is not hashable. Use a tuple or a string.") from None
+        for label in filter(cells.is_empty, first_row):
             # pandas gives '' for an empty cell too, so there it must be a state that comes and goes.
             blank = isinstance(label, str) and table.names is not None
             used = blank and field != "action" and all(label in set(data[f]) for f in ("state", "next_state"))
             if not made or cells.is_nan(label) or (blank and not used):
-                number = next(n for n, own in zip(table.rows, data[field], strict=True) if own is label)
                 raise table.fault(
-                    number,
+                    first_row[label],
                     f"has a missing {field}. Give it a label, such as 'end' for a terminal state. If the file has "
                     "one there, such as NA or None, read it with keep_default_na=False. If an empty cell means "
                     "the one above, fill it in with ffill(). If the row is a total or a note, remove it.",
                 )
-
-
-def _is_hashable(label: Any) -> bool:
-    try:
-        hash(label)
-    except TypeError:
-        return False
-    return True
 
 
 def _integers(column: Column) -> Column:

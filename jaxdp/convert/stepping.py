@@ -15,8 +15,12 @@ from jaxtyping import UInt8
 from jaxdp.convert.found import field_names
 from jaxdp.models import inputs
 from jaxdp.models.functions import as_given, as_params
+from jaxdp.models.program import Program
+from jaxdp.models.tracing import trace
 
 Packed = UInt8[Array, "... bytes"]
+# How the names of JAX's operations on keys, and of its generators, begin.
+_RANDOM = ("random_", "rng_", "threefry", "philox")
 
 
 class Step(NamedTuple):
@@ -35,6 +39,7 @@ class Stepper:
         self.params = as_params(params)
         self.has_events = n_events is not None
         self.shape = n_actions, n_events or 1
+        self.indices = [jax.ShapeDtypeStruct((), jnp.result_type(int))] * 2
         leaves, self.structure = jax.tree.flatten(first)
         self.names = field_names(first)
         leaves = list(map(_as_field, self.names, leaves))
@@ -47,6 +52,11 @@ class Stepper:
         self.successors = functools.partial(jax.jit(self._successors), self.params)
         self.payments = functools.partial(jax.jit(self._payments), self.params)
         self.walks = functools.partial(jax.jit(self._walks, static_argnums=2), self.params)
+
+    def draws(self) -> bool:
+        """Whether any result of the step is computed from a random key."""
+        program = trace(self._call, self.params, self.types, *self.indices, orders=0)[0]
+        return any(map(_draws, program.by_output))
 
     def rows(self, keys: list[bytes]) -> np.ndarray:
         return np.frombuffer(b"".join(keys), np.uint8).reshape(len(keys), self.width)
@@ -93,11 +103,13 @@ class Stepper:
         return jax.tree.leaves(after), prob, reward, done
 
     def _widened(self) -> list[jax.ShapeDtypeStruct]:
-        index, wider = jax.ShapeDtypeStruct((), jnp.result_type(int)), []
-        results = jax.eval_shape(self._call, self.params, self.types, index, index)[0]
+        wider = []
+        results = jax.eval_shape(self._call, self.params, self.types, *self.indices)[0]
         for name, old, new in zip(self.names, self.types, results, strict=True):
             if old.shape != new.shape:
                 raise ValueError(f"The field {name} has the shape {old.shape} in first, but {new.shape} after a step.")
+            if jnp.result_type(old, new) == jnp.int32 and jnp.uint32 in (old.dtype, new.dtype):  # It would wrap round.
+                raise ValueError(f"The field {name} is {old.dtype} in first, but {new.dtype} after a step. Use one.")
             wider.append(jax.ShapeDtypeStruct(old.shape, jnp.result_type(old, new)))
         return wider
 
@@ -131,9 +143,14 @@ class Stepper:
         return jax.vmap(walk)(*(x.ravel() for x in jnp.indices(self.shape)))
 
 
+def _draws(program: Program) -> bool:
+    inner = (x for step in program.steps for x in jax.tree.leaves(step.params) if isinstance(x, Program))
+    return any(step.name.startswith(_RANDOM) for step in program.steps) or any(map(_draws, inner))
+
+
 def _as_field(name: str, x: Any) -> Array:
     if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
         raise ValueError(f"The field {name} is a random key, so no state would recur. State chance by `n_events`.")
     if dataclasses.is_dataclass(x):
         raise ValueError(f"{type(x).__name__} is no pytree. Decorate it with jax.tree_util.register_dataclass.")
-    return jnp.asarray(inputs.as_array(f"The field {name}", x))
+    return inputs.exactly(f"The field {name}", inputs.read(f"The field {name}", x))

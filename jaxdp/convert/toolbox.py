@@ -12,7 +12,7 @@ from jaxdp.models import inputs
 from jaxdp.models.base import Model
 from jaxdp.models.dense import MDP
 from jaxdp.numerics.autodiff import overwrite
-from jaxdp.numerics.concrete import is_traced
+from jaxdp.numerics.concrete import is_traced, to_host
 from jaxdp.numerics.modes import plain_modes
 
 
@@ -89,7 +89,7 @@ def _matrices(name: str, x: Any) -> list[Any]:
     if not _is_sequence(x):
         x = inputs.as_array(name, x)
         # Slicing a concrete JAX array inside `jit` would give tracers, which cannot be checked.
-        return list(x if is_traced(x) else np.asarray(x)) if x.ndim == 3 else []
+        return list(x if is_traced(x) else to_host(x)) if x.ndim == 3 else []
     if len(x) == 0 or (not is_sparse(x[0]) and _numbers(name, x[0]).ndim != 2):
         return []
     return [item if is_sparse(item) else _numbers(f"{name}[{a}]", item) for a, item in enumerate(x)]
@@ -137,7 +137,7 @@ def _by_pair(R: Any, S: int, A: int, terminal: Any) -> Any:
     reward = dense("R", reward)
     if reward.ndim == 1:
         return _by_state(reward, A, terminal)
-    return reward if is_traced(reward) else np.asarray(reward)
+    return reward if is_traced(reward) else to_host(reward)
 
 
 def _by_state(reward: Any, A: int, terminal: Any) -> Any:
@@ -149,8 +149,8 @@ def _by_state(reward: Any, A: int, terminal: Any) -> Any:
             # NaN in the terminal states alone would be ignored too.
             reward = overwrite(reward, (ends & (jnp.abs(reward) > 0)).any(), jnp.nan)
         return jnp.broadcast_to(reward[:, None], (len(reward), A))
-    reward = np.asarray(reward)
-    for s in np.flatnonzero(ends is not None and np.asarray(ends) & (np.abs(reward) > 0))[:1]:
+    reward = to_host(reward)
+    for s in np.flatnonzero(ends is not None and to_host(ends) & (np.abs(reward) > 0))[:1]:
         raise ValueError(
             f"R[{s}] is {reward[s]:g}, but state {s} is terminal, so it is worth 0 and that would never be paid. To "
             "give a payoff, set it to 0 here and pass the rewards to the solver as `terminal_value`, or pay it on the "

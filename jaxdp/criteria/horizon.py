@@ -66,8 +66,7 @@ def backward_induction(
     size = T * (S * (tables * A + 3) + 1) * mdp.dtype.itemsize
     require_memory(size, f"A solution for {T:,} steps of {S:,} states", "Use solve for a long horizon.", mdp)
     if rewards is not None:
-        rewards = inputs.as_array("rewards", rewards)
-        inputs.require_shape("rewards", rewards, (T, S, A), "[T, S, A]")
+        rewards = inputs.shaped("rewards", rewards, (T, S, A), "[T, S, A]")
     if final_value is not None:
         final_value = inputs.values("final_value", final_value, S)
     backup = with_risk(Maximum() if temperature is None else SoftMaximum.at(temperature), risk, model)

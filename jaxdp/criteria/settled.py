@@ -106,6 +106,7 @@ def restored(
         policy=jnp.where(known, settled.policy, solution.policy),
         advantage=None if advantage is None else sign * jnp.where(known[:, None], own, advantage),
         history=history and history._replace(value=jax.vmap(whole)(history.value)),
+        terminal=settled.stopped,
         error_bound=jnp.where(withdrawn, jnp.inf, solution.error_bound),
         status=jnp.where(withdrawn, jnp.int32(Status.PRECISION), solution.status),
     )

@@ -63,6 +63,7 @@ def run(
     policy = actions if log_policy is None else jnp.exp(log_policy)
     bound = jnp.where(valid, bound, jnp.inf)
     solution = Solution(value, policy, advantage, bound, jnp.int32(horizon), status, log_policy=log_policy)
+    solution = solution._with(terminal=timeline.model.terminal)
     blame = Blame(first_largest(jnp.abs(finite(lax.stop_gradient(value[0])))), jnp.int32(Cause.ROUNDING))
     return blanked_unless(ok, solution, (discount.gamma, backup, finite(final))), faults, blame
 

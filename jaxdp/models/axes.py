@@ -58,7 +58,10 @@ def nearest(axis: Any, x: Array) -> Place:
         below = _last_at_most(axis, x)
         index = below + (jnp.abs(take(axis, below + 1) - x) < jnp.abs(x - take(axis, below)))
         point = take(axis, index)
-        return Place(index, None, (x == point) | (jnp.abs(x - point) <= take(_slack(axis, x), index)))
+        # A wide gap beside a point says nothing of its rounding. Only 0 has no size of its own to go by.
+        size = jnp.where((x == 0) | (point == 0), 1, jnp.abs(point))
+        slack = jnp.minimum(take(_slack(axis, x), index), _ROUNDING * _roundoff(axis, x) * _CANCELLING * size)
+        return Place(index, None, (x == point) | (jnp.abs(x - point) <= slack))
     whole = x.round() if is_float(x) else x
     found = jnp.array(True)
     if is_float(x):  # However large it is, a half is not whole.

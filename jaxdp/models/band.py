@@ -1,18 +1,22 @@
 """Finding an order of the states in which every move is short, which allows a banded direct solve.
 
-A table on an accelerator is searched there. Only a thin graph with its states out of order must come to the host.
+A table on an accelerator, or on several hosts, is searched there. Only a thin graph with its states out of order must
+come to the host.
 """
 
 import dataclasses
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdp.numerics.concrete import eagerly_if_concrete
+from jaxdp.numerics.arrays import rows_of
+from jaxdp.numerics.compiling import compiled
+from jaxdp.numerics.concrete import eagerly_if_concrete, spans_hosts, to_host
 from jaxdp.numerics.exporting import exportable
 from jaxdp.plan import MOST_BORDER, widest_band
 
@@ -50,9 +54,27 @@ def stated(bandwidth: int, n_states: int) -> Band | None:
     return Band(width) if width <= widest_band(n_states) else None
 
 
-def in_host_memory(table: Successors) -> bool:
+def in_host_memory(table: Array) -> bool:
     """Whether NumPy can read the table with no transfer."""
-    return isinstance(table, np.ndarray) or all(device.platform == "cpu" for device in table.devices())
+    return not spans_hosts(table) and all(device.platform == "cpu" for device in table.devices())
+
+
+def successors(next_state: Array, prob: Any, live: Any) -> Successors:
+    """`[S, A * K]`, with s itself in place of those that do not occur."""
+    if in_host_memory(next_state):
+        return _occurring(*map(to_host, (next_state, prob, live)), xp=np)
+    return _occurring_on_device(next_state, prob, live, xp=jnp)
+
+
+def _occurring(next_state: Any, prob: Any, live: Any, *, xp: Any) -> Successors:
+    S = len(next_state)
+    occurs = (next_state >= 0) & (next_state < S) & (prob > 0) & xp.atleast_3d(live)
+    if xp is np and occurs.all():  # The table need not be copied.
+        return next_state.reshape(S, -1)
+    return xp.where(occurs, next_state, xp.arange(S, dtype=np.int32)[:, None, None]).reshape(S, -1)
+
+
+_occurring_on_device = compiled("xp")(_occurring)
 
 
 def bandwidth_of(next_state: Successors, place: np.ndarray | None = None) -> int:
@@ -75,11 +97,11 @@ def find(next_state: Successors) -> Band | None:
     if isinstance(next_state, np.ndarray):
         band = bordered(np.repeat(np.arange(n_states), n_successors), next_state.ravel(), n_states)
     else:
-        band = _with_border(*jax.device_get(_long_moves(next_state)))
+        band = _with_border(*map(to_host, _long_moves(next_state)))
     # A plane grid takes about as many moves to outgrow a band as that is wide.
     if band or any(islice(too_wide, 3 * (widest_band(n_states) + MOST_BORDER))):
         return band
-    return _reordered(jax.device_get(next_state))
+    return _reordered(to_host(next_state))
 
 
 def _reordered(next_state: np.ndarray) -> Band | None:
@@ -103,7 +125,7 @@ def bordered(state: np.ndarray, next_state: np.ndarray, n_states: int) -> Band |
     return _with_border(is_source, longest_in)
 
 
-@jax.jit
+@compiled()
 def _long_moves(next_state: Array) -> tuple[Array, Array]:
     """What `bordered` finds in a list, from a table."""
     n_states = len(next_state)
@@ -135,7 +157,7 @@ def _outgrown(next_state: Successors) -> Iterator[bool]:
     while len(newest):
         reached[newest] = True
         # Each number of rows is another program, so they are repeated up to a power of 2.
-        rows = jax.device_get(next_state[np.resize(newest, 1 << (len(newest) - 1).bit_length())])
+        rows = to_host(rows_of(next_state, np.resize(newest, 1 << (len(newest) - 1).bit_length())))
         newest = np.unique(rows[~reached[rows]])
         spare += 2 * (widest_band(n_states) + MOST_BORDER) - len(newest)
         yield spare < 0

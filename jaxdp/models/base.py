@@ -15,7 +15,7 @@ from jaxdp.models.pytree import Immutable
 from jaxdp.models.rows import RowFunction, map_rows
 from jaxdp.numerics.autodiff import guarded, transpose
 from jaxdp.numerics.compiling import compiled
-from jaxdp.numerics.concrete import is_traced
+from jaxdp.numerics.concrete import is_traced, spans_hosts, to_host
 from jaxdp.numerics.exporting import exportable
 from jaxdp.numerics.floats import is_nonzero
 from jaxdp.plan import Structure
@@ -110,7 +110,8 @@ class Model(Immutable, ABC):
     def __getstate__(self) -> dict[str, Any]:
         """A process without 64-bit types rounds the arrays as it loads them, so it must take mean rewards anew."""
         has_means = self._checked and self._checked.reward_error is not None
-        return vars(self) | {"_checked": None} if has_means else vars(self)
+        state = vars(self) | {"_checked": None} if has_means else vars(self)
+        return jax.tree.map(lambda x: jnp.asarray(to_host(x)) if spans_hosts(x) else x, state)
 
     def replace(self, **arguments: Any) -> Self:
         """A copy with some of the constructor's arguments changed. It works under any transform."""
@@ -131,12 +132,12 @@ class Model(Immutable, ABC):
     @property
     def n_states(self) -> int:
         """The number of states, S."""
-        return self._reward.shape[-2]
+        return self._shape[-2]
 
     @property
     def n_actions(self) -> int:
         """The number of actions, A."""
-        return self._reward.shape[-1]
+        return self._shape[-1]
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -157,9 +158,14 @@ class Model(Immutable, ABC):
         return False
 
     @property
+    def _shape(self) -> tuple[int, ...]:
+        """`[..., S, A]`."""
+        return self._reward.shape
+
+    @property
     def _batch_shape(self) -> tuple[int, ...]:
         """The leading axes of stacked models."""
-        return self._reward.shape[:-2]
+        return self._shape[:-2]
 
     def _unignored(self, pairs: Bool[Array, "S A"] | None = None) -> Bool[Array, "S A"]:
         """Those of the pairs, or of all, that are not masked and whose state is not terminal."""
@@ -195,6 +201,11 @@ class Model(Immutable, ABC):
     @abstractmethod
     def _moves_far(self, place: Array) -> Bool[Array, "S A"]:
         """The pairs that can move by more than one place, however rarely. A negative place is exempt."""
+
+    @property
+    def _n_outcomes(self) -> int:
+        """The length of the longest row."""
+        return self.n_states
 
     def _outcomes(self, state: Int[Array, " n"], action: Int[Array, " n"]) -> Outcomes:
         """The outcomes `[n, K]` of some pairs, unless the `Structure` is `matrix_free`."""

@@ -11,17 +11,19 @@ from jaxdp.models import inputs, probing, shortlist
 from jaxdp.models.base import Model, RowSums, row_sums
 from jaxdp.models.prepared import prepare
 from jaxdp.numerics.compiling import compiled
-from jaxdp.numerics.concrete import eagerly_if_concrete, is_traced
+from jaxdp.numerics.concrete import eagerly_if_concrete, is_traced, to_host
 from jaxdp.numerics.memory import require_indexable
 
 
-def finish(model: Model, mask: Any = None, terminal: Any = None, start: Any = None) -> None:
+def finish(model: Model, mask: Any = None, terminal: Any = None, start: Any = None, R: Any = None) -> None:
     """Ends a constructor: stores the keywords that all models take, and checks the model if it is concrete."""
     S, A = model.n_states, model.n_actions
     if S == 0 or A == 0:
         raise ValueError(f"A model needs a state and an action, but has {S} states and {A} actions.")
     if not model._structure.action_shape:  # Otherwise pairs are never numbered.
         require_indexable(S, A)
+    if R is not None:
+        vars(model)["_reward"] = inputs.cast(inputs.shaped("R", R, (S, A), "[S, A]"), model.dtype)
     vars(model).update(
         mask=inputs.flags("mask", mask, (S, A), "[S, A]"),
         terminal=inputs.flags("terminal", terminal, (S,), "[S]"),
@@ -34,11 +36,7 @@ def finish(model: Model, mask: Any = None, terminal: Any = None, start: Any = No
 def require_model(mdp: Any) -> Model:
     """Raises unless `mdp` is one model."""
     if not isinstance(mdp, Model):
-        hint = (
-            " Some converters, such as from_transitions, return a tuple: pass the first."
-            if isinstance(mdp, tuple)
-            else ""
-        )
+        hint = " Some converters, such as from_transitions, return a tuple: pass the first." * isinstance(mdp, tuple)
         raise TypeError(f"Expected a model, such as jaxdp.MDP(P, R), but got {type(mdp).__name__}.{hint}")
     if mdp._batch_shape:
         raise ValueError(
@@ -72,22 +70,25 @@ def check(model: Model) -> RowSums | None:
     """Sums the rows of a concrete model, and raises ValueError if it is bad."""
     with eagerly_if_concrete(model):
         found, first, numbers = _inspect(model)
-        bad_row, bad_reward, (stuck, _) = np.asarray(first).tolist()
+        bad_row, bad_reward, (stuck, _) = to_host(first).tolist()
         if bad_row[0] >= 0:
-            raise ValueError(model._fault(*bad_row) or _explain_row(model, float(numbers[0, 0]), *bad_row))
+            raise ValueError(model._fault(*bad_row) or _explain_row(model, to_host(numbers)[0, 0], *bad_row))
         if bad_reward[0] >= 0:
             raise ValueError(
                 model._fault(*bad_reward)
-                or f"R{bad_reward} is {float(numbers[1, 1])}. Rewards must be finite, or -inf to mark an action as "
+                or f"R{bad_reward} is {to_host(numbers)[1, 1]}. Rewards must be finite, or -inf to mark an action as "
                 "unavailable."
             )
         if stuck >= 0:
             name = model._name(stuck)
             raise ValueError(
-                f"{name[0].upper()}{name[1:]} has no available action. Give it one, or mark it in `terminal` if it "
-                "ends the episode."
+                f"{name[0].upper()}{name[1:]} has no available action. Give it one. Mark it in `terminal` only if the "
+                "episode ends there and it is worth 0, since a policy may then seek it out."
             )
     return found._replace(reward=model._reward) if found and found.reward is None else found
+
+
+_one_row = compiled()(Model._row)
 
 
 def _explain_row(model: Model, mass: float, s: int, a: int) -> str:
@@ -95,9 +96,8 @@ def _explain_row(model: Model, mass: float, s: int, a: int) -> str:
     if model._structure.matrix_free:
         if reason := probing.explain(model, s, a):
             return reason
-        hint = inputs.survival_hint(mass)
-        return f"{where} sums to {mass:.6g}, not 1: `expect` must map a vector of ones to ones.{hint}"
-    row = jax.device_get(model._row(jnp.int32(s), jnp.int32(a)))
+        return f"{where} sums to {mass:.7g}, not 1: `expect` must map ones to ones. {inputs.row_remedy(mass)}"
+    row = jax.tree.map(to_host, _one_row(model, jnp.int32(s), jnp.int32(a)))
     next_state, prob = np.broadcast_arrays(row.next_state, row.prob)
     if (bad := ~(np.isfinite(prob) & (prob >= 0))).any():
         k = bad.argmax()
@@ -114,7 +114,7 @@ def _explain_row(model: Model, mass: float, s: int, a: int) -> str:
     if total == 0:
         remedy = "If the action is unavailable, say so in `mask`; if the state ends the episode, in `terminal`."
     elif 0.9 < total < 1:
-        remedy = "If it is a truncated distribution, add the tail to its last outcome."
+        remedy = f"If it is a truncated distribution, add the tail to its last outcome. {inputs.row_remedy(total)}"
     else:
-        remedy = "The last axis must be the distribution of the next state. Divide counts by their sum."
-    return f"{where} sums to {total:.6g}, not 1. {remedy}{inputs.survival_hint(total)}"
+        remedy = f"The last axis must be the distribution of the next state. {inputs.row_remedy(total)}"
+    return f"{where} sums to {total:.7g}, not 1. {remedy}"

@@ -17,8 +17,7 @@ from jaxdp.models.sums import Term, sum_outcomes
 from jaxdp.models.tabular import Tabular
 from jaxdp.numerics.arrays import pick, take
 from jaxdp.numerics.autodiff import finite
-from jaxdp.numerics.concrete import eagerly_if_concrete
-from jaxdp.numerics.floats import is_nonzero, matmul
+from jaxdp.numerics.floats import LONG_SUM, is_nonzero, matmul
 from jaxdp.plan import GATHERED_ENTRIES, WIDE_BATCH, Structure
 
 
@@ -26,8 +25,8 @@ class MDP(Tabular):
     """A model given by a full table of transition probabilities. It suits up to some thousands of states.
 
     Args:
-        P: `[S, A, S]`, the probability of each next state. Each row must sum to 1 within 1e-4, and then counts
-            as divided by its sum.
+        P: `[S, A, S]`, the probability of each next state. Each row must sum to 1 within float32's rounding,
+            and then counts as divided by its sum.
         R: `[S, A]`, or `[S, A, S]` for rewards that depend on the next state. A mean of `-inf` marks the
             action as unavailable.
         mask: `[S, A]`, True where the action is available.
@@ -55,36 +54,23 @@ class MDP(Tabular):
         terminal: ArrayLike | list | None = None,
         start: ArrayLike | list | None = None,
     ) -> None:
-        with eagerly_if_concrete(P, R, mask, terminal, start):
-            dtype = inputs.float_dtype(P, R)
-            table, reward = inputs.as_array("P", P), inputs.as_array("R", R)
-            _check_shapes(table.shape, reward.shape)
-            vars(self).update(P=inputs.probabilities(table, dtype), _reward=inputs.cast(reward, dtype))
-            checks.finish(self, mask, terminal, start)
-
-    @property
-    def n_states(self) -> int:
-        return self.P.shape[-1]
-
-    @property
-    def n_actions(self) -> int:
-        return self.P.shape[-2]
+        dtype = inputs.float_dtype(P, R)
+        table, reward = inputs.as_array("P", P), inputs.as_array("R", R)
+        _check_shapes(table.shape, reward.shape)
+        vars(self).update(P=inputs.probabilities(table, dtype), _reward=inputs.cast(reward, dtype))
+        checks.finish(self, mask, terminal, start)
 
     @property
     def dtype(self) -> jnp.dtype:
         return self.P.dtype
 
     @property
-    def _batch_shape(self) -> tuple[int, ...]:
-        return self.P.shape[:-3]
+    def _shape(self) -> tuple[int, ...]:
+        return self.P.shape[:-1]
 
     @property
     def _reward_by_outcome(self) -> bool:
         return self._reward is not None and self._reward.ndim == self.P.ndim
-
-    @property
-    def _n_outcomes(self) -> int:
-        return self.n_states
 
     @property
     def _structure(self) -> Structure:
@@ -162,7 +148,9 @@ class MDP(Tabular):
     def _matrix(self) -> Array:
         return self.P
 
-    def _expect_with_mass(self, v: Array) -> tuple[Array, Array]:
+    def _expect_with_mass(self, v: Array) -> tuple[Array, Array] | None:
+        if self.n_states > LONG_SUM:  # A product would round the sum of a valid row too far from 1.
+            return None
         # A model is copied out of its stack anyway. The penalty is then free, and the second product reads the cache.
         P = _penalised(self.P)
         return matmul(P, v), matmul(P, lax.optimization_barrier(jnp.ones_like(v)))

@@ -20,7 +20,6 @@ from jaxdp.models.tabular import Tabular
 from jaxdp.numerics.arrays import first_largest, select
 from jaxdp.numerics.autodiff import finite
 from jaxdp.numerics.compiling import compiled
-from jaxdp.numerics.concrete import eagerly_if_concrete, is_traced
 from jaxdp.numerics.memory import MAX_INDEX, require_indexable, require_memory
 from jaxdp.plan import Structure
 
@@ -87,8 +86,7 @@ class EventMDP(Tabular):
         require_indexable(S, A)
         if E > MAX_INDEX:
             raise ValueError(f"{E:,} events overflow int32 indices. Merge events that have the same outcome.")
-        with eagerly_if_concrete(params):
-            params = as_params(params)
+        params = as_params(params)
         function, captured = lift("step", step, params, *_indices())
         if isinstance(function, Function):
             _check_result(function.result)
@@ -99,17 +97,8 @@ class EventMDP(Tabular):
             "Use fewer states, actions or events, or more devices.",
             self,
         )
-        with eagerly_if_concrete(self, R, mask, terminal, start):
-            if R is not None:
-                vars(self)["_reward"] = inputs.rewards(R, self)
-            checks.finish(self, mask, terminal, start)
-            visible = (
-                S > plan.MATRIX_STATES
-                and S * A * E <= plan.TABLE_ENTRIES
-                and not is_traced(self)
-                and "_band" not in vars(self)
-            )
-            set_band(self, bandwidth, _table(self) if visible else None)
+        checks.finish(self, mask, terminal, start, R)
+        set_band(self, bandwidth, _table)
 
     @property
     def step(self) -> Callable:

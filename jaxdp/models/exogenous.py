@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxdp.models import inputs
 from jaxdp.models.pytree import Immutable
-from jaxdp.models.space import Markov, Space
+from jaxdp.models.space import Markov, Space, is_stochastic
 from jaxdp.numerics.autodiff import finite
 from jaxdp.numerics.by_row import row_totals
 from jaxdp.numerics.floats import is_nonzero, matmul
@@ -28,7 +27,7 @@ class Exogenous(Immutable):
     @classmethod
     def of(cls, states: Space, dtype: jnp.dtype) -> "Exogenous":
         found = {k: x.transition.astype(dtype) for k, x in enumerate(states._arrays) if isinstance(x, Markov)}
-        matrices = (Q / jnp.where(inputs.is_distribution(Q), Q.sum(1), jnp.nan)[:, None] for Q in found.values())
+        matrices = (Q / jnp.where(is_stochastic(Q), Q.sum(1), jnp.nan)[:, None] for Q in found.values())
         return cls._unchecked(matrices=tuple(matrices), strides=tuple(math.prod(states.shape[k + 1 :]) for k in found))
 
     def valid(self) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdp.models import checks, inputs
+from jaxdp.models import checks
 from jaxdp.models.base import Differences, Entries, Map, Model, Outcomes, RowSums
 from jaxdp.models.exogenous import Exogenous
 from jaxdp.models.rows import RowFunction
@@ -18,7 +18,6 @@ from jaxdp.models.tabular import Tabular
 from jaxdp.numerics.arrays import take
 from jaxdp.numerics.autodiff import overwrite
 from jaxdp.numerics.compiling import compiled
-from jaxdp.numerics.concrete import eagerly_if_concrete
 from jaxdp.numerics.floats import is_nonzero, roundoff
 from jaxdp.plan import Structure
 
@@ -183,9 +182,7 @@ class FactoredMDP(Factored):
 
     def __init__(self, _moves: Tabular, _exogenous: Exogenous, R: ArrayLike, **keywords: Any) -> None:
         vars(self).update(_moves=_moves, _exogenous=_exogenous)
-        with eagerly_if_concrete(self, R, keywords):
-            vars(self)["_reward"] = inputs.rewards(R, self)
-            checks.finish(self, **keywords)
+        checks.finish(self, R=R, **keywords)
 
     def _approximate(self) -> Self:
         moves = self._moves._approximate()

@@ -31,18 +31,14 @@ def as_params(params: Any) -> Any:
     """A pytree with every leaf a JAX array, so that traced indices can be used on it."""
 
     def leaf(x: Any) -> Any:
-        if isinstance(x, jax.Array):
-            return x
         if callable(x):
             return Static(x)
-        if not isinstance(x, np.ndarray | np.number | np.bool_ | int | float):
+        if not isinstance(x, jax.Array | np.ndarray | np.number | np.bool_ | int | float):
             raise TypeError(
                 f"params must be a pytree of arrays and numbers, but holds a {type(x).__name__}. Close over "
                 "anything else in the function."
             )
-        inputs.refuse_masked("An array in params", x)
-        inputs.require_room(x)
-        return jnp.array(x)
+        return inputs.exactly("An array in params", x)
 
     return jax.tree.map(leaf, params)
 

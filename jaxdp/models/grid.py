@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdp import plan
 from jaxdp.models import checks, grid_checks, inputs
 from jaxdp.models.base import RowSums
 from jaxdp.models.exogenous import Exogenous
@@ -20,7 +19,7 @@ from jaxdp.models.shortlist import shortlists
 from jaxdp.models.space import Markov, Space
 from jaxdp.models.sparse import set_band
 from jaxdp.numerics.arrays import take, take_along
-from jaxdp.numerics.concrete import eagerly_if_concrete, is_traced
+from jaxdp.numerics.concrete import eagerly_if_concrete
 from jaxdp.numerics.memory import require_indexable, require_memory
 from jaxdp.plan import Structure
 
@@ -77,23 +76,15 @@ class GridMDP(Factored):
         start: ArrayLike | list | Mapping[str, Any] | None = None,
     ) -> None:
         grid_checks.check_spaces(states, actions, events)
-        with eagerly_if_concrete(params):
-            params = as_params(params)
+        params = as_params(params)
         function, captured = grid_checks.lifted(step, params, states, actions, events)
         grid_checks.check_result(function.result, states, events)
         spaces = {"states": states, "actions": actions, "events": events}
         vars(self)["_moves"] = Moves._unchecked(step=function, captured=captured, params=params, **spaces)
         size = _WORKING_FLOATS * states.size * self.dtype.itemsize / jax.device_count()
         require_memory(size, f"Solving a model of {states.size:,} states", "Use coarser axes, or more devices.", self)
-        with eagerly_if_concrete(self, R, mask, terminal, start):
-            if R is not None:
-                vars(self)["_reward"] = inputs.rewards(R, self)
-            checks.finish(self, mask, terminal, start)
-            entries = self.n_states * self.n_actions * self._n_outcomes
-            visible = self.n_states > plan.MATRIX_STATES and entries <= plan.TABLE_ENTRIES and not is_traced(self)
-            # Very many actions seldom all make short moves.
-            sought = visible and "_band" not in vars(self) and not shortlists(self)
-            set_band(self, bandwidth, table(self) if sought else None)
+        checks.finish(self, mask, terminal, start, R)
+        set_band(self, bandwidth, None if shortlists(self) else table)  # Very many actions seldom all make short moves.
 
     @property
     def step(self) -> Callable:
@@ -172,7 +163,7 @@ class GridMDP(Factored):
         A bad row is divided by `bad_mass` in place of its own.
         """
         mean = self._exogenous.mean(v) / jnp.where(self._exogenous.valid(), 1, bad_mass)
-        return lambda model: model._moves._mean(mean, bad_mass)
+        return lambda model: model._moves._mean(mean, bad_mass, inputs.row_tolerance(self._n_outcomes))
 
     def _numbered(self, start: Any) -> Any:
         with eagerly_if_concrete(self.states, start):
@@ -183,4 +174,4 @@ class GridMDP(Factored):
         return pair if action is None else f"{pair}, action ({self.actions._label(action)})"
 
     def _fault(self, state: int, action: int) -> str | None:
-        return grid_checks.fault(self._moves, state, action, self._name(state, action), pays=self._reward is None)
+        return grid_checks.fault(self, state, action)

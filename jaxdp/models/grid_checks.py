@@ -9,10 +9,11 @@ from jax import Array
 
 from jaxdp.models import axes
 from jaxdp.models.functions import Lifted, lift
-from jaxdp.models.inputs import SUM_TOLERANCE, survival_hint
+from jaxdp.models.inputs import row_remedy, row_tolerance
 from jaxdp.models.moves import Moves, arguments_of
 from jaxdp.models.space import Markov, Space, shown
 from jaxdp.numerics.compiling import compiled
+from jaxdp.numerics.concrete import to_host
 
 _UNAVAILABLE = "give a reward of -inf where the action is unavailable"
 
@@ -62,14 +63,15 @@ def check_result(result: Any, states: Space, events: Space | None) -> None:
             raise ValueError(f"step must give the {name} as a scalar, but gives {jax.tree.map(jnp.shape, x)}.")
 
 
-def fault(moves: Moves, state: int, action: int, where: str, pays: bool) -> str | None:
-    """What is wrong with the pair that is named by `where`. Its rewards count only if the step `pays` them."""
+def fault(model: Any, state: int, action: int) -> str | None:
+    """What is wrong with one pair of a `GridMDP`."""
+    moves, where = model._moves, model._name(state, action)
     for space in filter(None, (moves.states, moves.actions, moves.events)):
         # One that was built under a transform has not been checked.
         Space(
             **{name: Markov(x.values, x.transition) if isinstance(x, Markov) else x for name, x in space._axes.items()}
         )
-    values, found, prob, reward = jax.device_get(_one_pair(moves, jnp.int32(state), jnp.int32(action)))
+    values, found, prob, reward = jax.tree.map(to_host, _one_pair(moves, jnp.int32(state), jnp.int32(action)))
 
     def gives(bad: np.ndarray, what: str) -> str:
         event = "" if moves.events is None else f", event ({moves.events._label(int(bad.argmax()))})"
@@ -77,7 +79,7 @@ def fault(moves: Moves, state: int, action: int, where: str, pays: bool) -> str 
 
     if (bad := ~(np.isfinite(prob) & (prob >= 0))).any():
         return f"{gives(bad, f'the probability {prob[bad][0]:.6g}')} It must be finite and not negative."
-    if pays and (bad := ~(reward < np.inf) & (prob > 0)).any():
+    if model._reward is None and (bad := ~(reward < np.inf) & (prob > 0)).any():
         return f"{gives(bad, f'the reward {reward[bad][0]}')} Keep it finite, or {_UNAVAILABLE}."
     for name in values:
         if (bad := ~found[name] & (prob > 0)).any():
@@ -87,11 +89,11 @@ def fault(moves: Moves, state: int, action: int, where: str, pays: bool) -> str 
             axis = f"{how} that axis, with its {moves.states._outline(name)}"
             what = f"the next {name} {shown(values[name][bad][0])}, which is {axis}"
             return f"{gives(bad, what)} {remedy}, or {_UNAVAILABLE}."
-    if abs((total := prob.sum(dtype=float)) - 1) > SUM_TOLERANCE:
+    if abs((total := prob.sum(dtype=float)) - 1) > row_tolerance(model._n_outcomes):
         remedy = "If they are a truncated distribution, add the tail to the last event."
         if total > 1:
-            remedy = "Divide weights by their sum, and see that step returns (next, prob, reward) in that order."
-        return f"In {where}, the probabilities of the events sum to {total:.6g}, not 1. {remedy}{survival_hint(total)}"
+            remedy = "See that step returns (next, prob, reward) in that order."
+        return f"In {where}, the probabilities of the events sum to {total:.7g}, not 1. {remedy} {row_remedy(total)}"
     return None
 
 

@@ -14,7 +14,6 @@ from jaxdp.models.base import Differences, Entries, Model, RowSums
 from jaxdp.models.dense import MDP
 from jaxdp.numerics.arrays import pick, take
 from jaxdp.numerics.autodiff import finite, overwrite
-from jaxdp.numerics.concrete import eagerly_if_concrete
 from jaxdp.numerics.floats import RESCALE, roundoff
 from jaxdp.plan import Structure
 
@@ -93,12 +92,9 @@ class PolicyOperator(MatrixFree):
     _leaves = ("model", "actions", "weights")
 
     def __init__(self, model: Model, actions: Array | None, weights: Array, R: ArrayLike, **keywords: Any) -> None:
-        vars(self).update(model=model, actions=actions, weights=weights)
-        with eagerly_if_concrete(self, R, keywords):
-            reward = inputs.as_array("R", R)
-            inputs.require_shape("R", reward, (model.n_states, 1), "[S, A]")
-            vars(self)["_reward"] = inputs.cast(reward, model.dtype)
-            checks.finish(self, **keywords)
+        reward = inputs.cast(inputs.shaped("R", R, (model.n_states, 1), "[S, A]"), model.dtype)
+        vars(self).update(model=model, actions=actions, weights=weights, _reward=reward)
+        checks.finish(self, **keywords)
 
     @property
     def _structure(self) -> Structure:

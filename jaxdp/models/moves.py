@@ -27,7 +27,6 @@ from jaxdp.models.sums import WRITTEN_OUT, Term, at_successors, block_width, sum
 from jaxdp.models.tabular import Tabular
 from jaxdp.numerics.arrays import pick, take
 from jaxdp.numerics.autodiff import finite, overwrite
-from jaxdp.numerics.concrete import eagerly_if_concrete
 from jaxdp.plan import Structure
 
 
@@ -72,9 +71,7 @@ class Moves(Tabular):
     def __init__(self, R: Any, mask: Any = None, terminal: Any = None, start: Any = None, **fields: Any) -> None:
         """Only `replace` comes here, on a policy's chain that was too large to store."""
         vars(self).update(fields)
-        with eagerly_if_concrete(self, R, mask, terminal, start):
-            vars(self)["_reward"] = inputs.rewards(R, self)
-            checks.finish(self, mask, terminal, start)
+        checks.finish(self, mask, terminal, start, R)
 
     def _arguments(self) -> dict[str, Any]:
         return super()._arguments() | {"step": self.step}
@@ -220,12 +217,12 @@ class Moves(Tabular):
             over_corners, self._columns, self.n_states * self._n_listed, self._n_events, written_out=False
         )
 
-    def _mean(self, v: Array, bad_mass: float) -> Array:
+    def _mean(self, v: Array, bad_mass: float, tolerance: float) -> Array:
         """The sum of prob * v[next_state] over each row's mass, or over `bad_mass` if the row is bad."""
         mass = self._compact_sum(self._checked_prob)
         total = self._compact_sum(lambda o: o.prob * at_successors(v, o.next_state))
         # With the division last, XLA stores a mean that many pairs share, and does not work it out again for each.
-        return self._flattened(total / jnp.where(jnp.abs(mass - 1) <= inputs.SUM_TOLERANCE, mass, bad_mass))
+        return self._flattened(total / jnp.where(jnp.abs(mass - 1) <= tolerance, mass, bad_mass))
 
     # What a `Tabular` model provides.
 

@@ -18,7 +18,6 @@ from jaxdp.models.sparse import set_band
 from jaxdp.models.sums import at_successors
 from jaxdp.numerics.arrays import pick
 from jaxdp.numerics.autodiff import overwrite
-from jaxdp.numerics.concrete import eagerly_if_concrete
 from jaxdp.plan import MATRIX_STATES, Structure
 
 
@@ -67,8 +66,7 @@ class OperatorMDP(MatrixFree):
         terminal: ArrayLike | list | None = None,
         start: ArrayLike | list | None = None,
     ) -> None:
-        with eagerly_if_concrete(params):
-            params = as_params(params)
+        params = as_params(params)
         reward = inputs.as_array("R", R)
         if reward.ndim != 2:
             raise ValueError(f"R must have shape [S, A], but has shape {reward.shape}.")
@@ -76,11 +74,10 @@ class OperatorMDP(MatrixFree):
         function, captured = lift("expect", expect, params, jax.ShapeDtypeStruct(reward.shape[:1], dtype))
         after = _checked_after(after, function.result, reward.shape)
         vars(self).update(_params=params, _operator=function, _captured=captured, after=after)
-        with eagerly_if_concrete(self, reward, mask, terminal, start):
-            vars(self)["_reward"] = inputs.cast(reward, dtype)
-            self._read()
-            checks.finish(self, mask, terminal, start)
-        set_band(self, bandwidth, None)
+        vars(self)["_reward"] = inputs.cast(reward, dtype)
+        self._read()
+        checks.finish(self, mask, terminal, start)
+        set_band(self, bandwidth)
 
     @property
     def expect(self) -> Callable:
@@ -160,10 +157,9 @@ def _checked_after(after: Any, result: Any, shape: tuple[int, ...]) -> Array | N
         raise ValueError(
             f"With `after`, expect must return a vector, one mean for each such state, but returns {result}."
         )
-    after = inputs.as_array("after", after)
+    after = inputs.read("after", after)
     if after.shape != shape or not jnp.issubdtype(after.dtype, jnp.integer):
         raise ValueError(
             f"after must be an integer array [S, A] = {shape}, but is {after.dtype} of shape {after.shape}."
         )
-    with eagerly_if_concrete(after):
-        return inputs.indices(after)
+    return inputs.indices(after)

@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdp.models import checks
 from jaxdp.models.base import Model
+from jaxdp.numerics.concrete import is_spread, to_host
 
 Kind = TypeVar("Kind", bound=Model)
 
@@ -34,7 +35,7 @@ def shard(mdp: Kind, devices: Sequence[Any] | None = None) -> Kind:
     if mdp.n_states % mesh.size:
         raise ValueError(
             f"{mdp.n_states:,} states cannot be divided evenly among {mesh.size} devices. Add "
-            f"{-mdp.n_states % mesh.size} states that nothing leads to, or use fewer devices."
+            f"{-mdp.n_states % mesh.size} terminal states that nothing leads to, or use fewer devices."
         )
     if mdp._reward is None and mdp.mask is None:
         # A model that computes its transitions needs some array for the division of work to follow.
@@ -45,7 +46,8 @@ def shard(mdp: Kind, devices: Sequence[Any] | None = None) -> Kind:
 
     def place(leaf: jax.Array) -> jax.Array:
         spec = PartitionSpec(mesh.axis_names) if leaf.shape[:1] == (mdp.n_states,) else PartitionSpec()
-        return jax.make_array_from_callback(leaf.shape, NamedSharding(mesh, spec), lambda index: leaf[index])
+        whole = to_host(leaf) if is_spread(leaf) else leaf
+        return jax.make_array_from_callback(leaf.shape, NamedSharding(mesh, spec), lambda index: whole[index])
 
     placed = jax.tree.map(place, mdp)
     return placed._with(_checked=checks.check(placed))

@@ -13,7 +13,7 @@ from jaxdp.models.checks import require_model
 from jaxdp.models.policy import bad_states
 from jaxdp.models.shortlist import for_policy
 from jaxdp.numerics.compiling import compiled
-from jaxdp.numerics.concrete import eagerly_if_concrete, is_traced
+from jaxdp.numerics.concrete import eagerly_if_concrete, is_traced, to_host
 from jaxdp.numerics.floats import is_float
 from jaxdp.plan import ONE_BACKUP
 
@@ -21,14 +21,13 @@ from jaxdp.plan import ONE_BACKUP
 def as_policy(policy: Any, shape: tuple[int, int], horizon: int | None = None) -> Array:
     """Checks a policy's shape. With a horizon it may have a leading time axis."""
     S, A = shape
-    policy = inputs.as_array("policy", policy)
+    policy = inputs.read("policy", policy)
     steps = [()] if horizon is None else [(), (horizon,)]
     integer = jnp.issubdtype(policy.dtype, jnp.integer)
-    with eagerly_if_concrete(policy):
-        if integer and policy.shape in [(*t, S) for t in steps]:
-            return inputs.indices(policy)
-        if policy.shape in [(*t, S, A) for t in steps]:
-            return inputs.probabilities(policy, inputs.float_dtype(policy))
+    if integer and policy.shape in [(*t, S) for t in steps]:
+        return inputs.indices(policy)
+    if policy.shape in [(*t, S, A) for t in steps]:
+        return inputs.probabilities(policy, inputs.float_dtype(policy))
     timed = "" if horizon is None else f", either with a leading time axis of {horizon}"
     raise ValueError(
         f"A policy is an integer array of shape [S] = {(S,)} or a float array of shape [S, A] = {shape}{timed}, "
@@ -93,7 +92,7 @@ def _raise_if_bad(policy: Array, first: Array, available: Array, name_of: Callab
         return
     step, s = divmod(int(first), policy.shape[-1 - is_float(policy)])
     timed = varies_in_time(policy)
-    row = np.asarray(policy[step, s] if timed else policy[s])
+    row = to_host(policy)[(step, s) if timed else s]
     name = f"policy[{step}, {s}]" if timed else f"policy[{s}]"
     if row.ndim == 0 and not 0 <= row < len(available):
         raise ValueError(f"{name} is action {row}, but the actions are 0 to {len(available) - 1}.")
@@ -101,7 +100,7 @@ def _raise_if_bad(policy: Array, first: Array, available: Array, name_of: Callab
         raise ValueError(
             f"{name} is no distribution: it sums to {row.sum():.6g} and its least entry is {row.min():.6g}."
         )
-    action = row if row.ndim == 0 else np.argmax((row > 0) & ~np.asarray(available))
+    action = row if row.ndim == 0 else np.argmax((row > 0) & ~to_host(available))
     raise ValueError(
         f"{name} uses action {action}, which is unavailable in {name_of(s)}. jaxdp.uniform_policy(mdp) is "
         "positive on just the available actions."

@@ -13,7 +13,7 @@ from jaxdp import plan as plans
 from jaxdp.models.base import Differences, Map, Model, RowSums, row_sums
 from jaxdp.models.discount import Survival
 from jaxdp.models.evaluation import without_noise
-from jaxdp.models.inputs import SUM_TOLERANCE
+from jaxdp.models.inputs import row_tolerance
 from jaxdp.numerics.arrays import take
 from jaxdp.numerics.autodiff import finite, guarded, overwrite, transpose
 from jaxdp.numerics.by_row import any_in_row
@@ -94,7 +94,7 @@ class Prepared(NamedTuple):
 
     def faults(self) -> tuple[Array, Array, Array]:
         """The pairs with a bad row, the pairs with a bad reward, and the states with no action."""
-        bad_row = self.live & ~(jnp.abs(self.mass - 1) <= SUM_TOLERANCE)
+        bad_row = self.live & ~(jnp.abs(self.mass - 1) <= row_tolerance(self.model._n_outcomes))
         return bad_row, ~(self.R < jnp.inf), ~(self.R != -jnp.inf).any(1)
 
     def valid(self) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdp.models import checks, inputs
+from jaxdp.models import checks
 from jaxdp.models.base import Entries, Model, Outcomes
 from jaxdp.models.matrix_free import restricted_lazily
 from jaxdp.models.rows import RowFunction
@@ -17,7 +17,6 @@ from jaxdp.models.sums import Term
 from jaxdp.models.tabular import Tabular
 from jaxdp.numerics.arrays import take
 from jaxdp.numerics.autodiff import finite
-from jaxdp.numerics.concrete import eagerly_if_concrete
 from jaxdp.plan import Structure
 
 
@@ -50,20 +49,10 @@ class RaggedMDP(Tabular):
         terminal: ArrayLike | None = None,
         start: ArrayLike | None = None,
     ) -> None:
+        if R is not None:
+            tables = tuple(table._replace(reward=None) for table in tables)
         vars(self).update(_tables=tables, _position=position)
-        with eagerly_if_concrete(self, R, mask, terminal, start):
-            if R is not None:
-                tables = tuple(table._replace(reward=None) for table in tables)
-                vars(self).update(_tables=tables, _reward=inputs.rewards(R, self))
-            checks.finish(self, mask, terminal, start)
-
-    @property
-    def n_states(self) -> int:
-        return self._position.shape[-2]
-
-    @property
-    def n_actions(self) -> int:
-        return self._position.shape[-1]
+        checks.finish(self, mask, terminal, start, R)
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -76,8 +65,8 @@ class RaggedMDP(Tabular):
         return [f"up to {self._n_outcomes:,} successors"]
 
     @property
-    def _batch_shape(self) -> tuple[int, ...]:
-        return self._position.shape[:-2]
+    def _shape(self) -> tuple[int, ...]:
+        return self._position.shape
 
     @property
     def _reward_by_outcome(self) -> bool:

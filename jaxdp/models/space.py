@@ -13,9 +13,9 @@ from jaxtyping import Float
 
 from jaxdp.models import axes, inputs
 from jaxdp.models.pytree import Immutable
-from jaxdp.numerics.arrays import first_largest, take
+from jaxdp.numerics.arrays import take
 from jaxdp.numerics.compiling import compiled
-from jaxdp.numerics.concrete import eagerly_if_concrete, is_traced
+from jaxdp.numerics.concrete import is_traced, to_host
 from jaxdp.numerics.floats import is_float
 from jaxdp.numerics.memory import MAX_INDEX
 
@@ -25,8 +25,8 @@ class Markov(Immutable):
 
     Args:
         values: `[n]`, the levels, in any order. A count stands for the integers below it.
-        transition: `[n, n]`, the probability of going from level i to level j. Each row must sum to 1 within 1e-4,
-            and then counts as divided by its sum.
+        transition: `[n, n]`, the probability of going from level i to level j. Each row must sum to 1, as for
+            `MDP`.
 
     Examples:
         >>> jaxdp.Markov([0.1, 1.0], [[0.9, 0.1], [0.2, 0.8]])
@@ -39,12 +39,10 @@ class Markov(Immutable):
 
     def __init__(self, values: ArrayLike | list, transition: ArrayLike | list) -> None:
         levels = _points("The values of a Markov axis", np.arange(values) if _is_count(values) else values)  # type: ignore[arg-type]
-        matrix = inputs.as_array("transition", transition)
-        inputs.require_shape("transition", matrix, (len(levels),) * 2, "[len(values), len(values)]")
-        with eagerly_if_concrete(matrix):
-            matrix = inputs.probabilities(matrix, inputs.float_dtype(transition))
+        matrix = inputs.shaped("transition", transition, (len(levels),) * 2, "[len(values), len(values)]")
+        matrix = inputs.probabilities(matrix, inputs.float_dtype(transition))
         if not is_traced(matrix):
-            _require_stochastic(np.asarray(matrix))
+            _require_stochastic(to_host(matrix, float))
         vars(self).update(values=levels, transition=matrix)
 
     def __repr__(self) -> str:
@@ -121,18 +119,20 @@ class Space(Immutable):
     def index(self, state: Mapping[str, ArrayLike | list]) -> Array:
         """The index of each state, from arrays that broadcast together.
 
-        A state that is not in the space, rounding aside, raises ValueError, or gives -1 if it is traced. A level that
-        a `Markov` axis repeats is taken for the first.
+        A state that is not in the space, rounding aside, raises ValueError, or gives -1 if it is traced. So does a
+        level that a `Markov` axis repeats, since that could be either state.
         """
         if not isinstance(state, Mapping) or set(state) != set(self.names):
             given = list(state) if isinstance(state, Mapping) else type(state).__name__
             raise ValueError(f"A state is a dict with the keys {list(self.names)}, but this is {given}.")
         values = [inputs.as_array(name, state[name]) for name in self.names]
         index, found = _index(self, values)
-        if not is_traced(index) and not np.all(found):
-            axis, *where = np.argwhere(~np.asarray(found))[0]
+        if not is_traced(index) and not to_host(found).all():
+            axis, *where = np.argwhere(~to_host(found))[0]
             name = self.names[axis]
-            value = np.broadcast_to(values[axis], index.shape)[tuple(where)]
+            value = np.broadcast_to(to_host(values[axis]), index.shape)[tuple(where)]
+            if isinstance(self._axes[name], Markov) and np.isclose(to_host(self[name]), value, atol=0).sum() > 1:
+                raise ValueError(f"The axis {name} repeats the level {value}. Give Markov a count for its values.")
             raise ValueError(f"{name}={value} is not in the space, whose axis has {self._outline(name)}.")
         return index
 
@@ -180,11 +180,11 @@ def shown(x: Any) -> str:
 
 def checked_indices(index: Any, size: int) -> Any:
     """An integer array, which must be in range if it is concrete."""
-    index = inputs.as_array("index", index)
+    index = inputs.read("index", index)
     if not jnp.issubdtype(index.dtype, jnp.integer):
         raise ValueError(f"An index is an integer, but this is {index.dtype} of shape {index.shape}.")
-    if not is_traced(index) and (bad := (np.asarray(index) < 0) | (np.asarray(index) >= size)).any():
-        raise ValueError(f"The index {np.asarray(index)[bad][0]} is out of the range 0 to {size - 1}.")
+    if not is_traced(index) and (bad := ((known := to_host(index)) < 0) | (known >= size)).any():
+        raise ValueError(f"The index {known[bad][0]} is out of the range 0 to {size - 1}.")
     return index
 
 
@@ -207,8 +207,9 @@ def _index(space: Space, values: list[Array]) -> tuple[Array, Array]:
         if isinstance(axis, Markov):
             order = jnp.argsort(axis.values)
             place = axes.nearest(axis.values[order], x)
-            first = first_largest(axis.values[:, None] == axis.values[order][None], axis=0)
-            place = place._replace(point=take(first, place.point))
+            unique = (axis.values[:, None] == axis.values[None]).sum(1) == 1
+            level = take(order, place.point).astype(jnp.int32)
+            place = axes.Place(level, None, place.found & take(unique, level))
         else:
             place = axes.nearest(axis, x)
         index = index * n + place.point
@@ -226,12 +227,12 @@ def _axis(name: str, axis: Any) -> Any:
     if _is_count(axis):
         return inputs.count(f"The count of the axis {name}", axis)
     points = _points(f"The axis {name}", axis)
-    if not is_traced(points) and (falls := np.diff(np.asarray(points, float)) <= 0).any():
-        k = int(falls.argmax())
-        with eagerly_if_concrete():
+    if not is_traced(points):
+        known = to_host(points)
+        for k in np.flatnonzero(known[1:] <= known[:-1])[:1]:
             raise ValueError(
                 f"The axis {name} must be increasing, but in {points.dtype} its point {k + 1} is "
-                f"{shown(points[k + 1])}, after {shown(points[k])}. Sort it, and drop repeated points."
+                f"{shown(known[k + 1])}, after {shown(known[k])}. Sort it, and drop repeated points."
             )
     return points
 
@@ -240,27 +241,34 @@ def _points(what: str, given: Any) -> Array:
     if isinstance(given, list | tuple) and any(isinstance(x, str) for x in given):
         raise ValueError(
             f"{what} must hold real numbers. Give it the count {len(given)}, and name the levels afterwards: "
-            "np.take(labels, frame[axis]) does so for a column of to_frame."
+            "frame[axis].map(dict(enumerate(labels))) does so for a column of to_frame."
         )
-    points = inputs.as_array(what, given)
+    points = inputs.read(what, given)
     if points.ndim != 1 or not points.size:
         raise ValueError(f"{what} must be a count or a vector that is not empty, but has shape {points.shape}.")
-    with eagerly_if_concrete(points):
-        whole = bool if points.dtype == bool else jnp.result_type(int)
-        cast = inputs.cast(points, inputs.float_dtype(given) if is_float(points) else whole)
-    if not is_traced(cast) and not (np.isfinite(cast).all() if is_float(cast) else np.array_equal(cast, points)):
-        raise ValueError(f"{what} must be finite in {cast.dtype}, but runs from {np.min(points)} to {np.max(points)}.")
+    whole = bool if points.dtype == bool else jnp.result_type(int)
+    cast = inputs.cast(points, inputs.float_dtype(given) if is_float(points) else whole)
+    if is_traced(cast):
+        return cast
+    before, after = to_host(points), to_host(cast)
+    if not (np.isfinite(after).all() if is_float(after) else np.array_equal(before, after)):
+        raise ValueError(f"{what} must be finite in {cast.dtype}, but runs from {before.min()} to {before.max()}.")
     return cast
+
+
+def is_stochastic(matrix: Any) -> Any:
+    """Whether each row is a distribution."""
+    return inputs.is_distribution(matrix, inputs.row_tolerance(len(matrix)))
 
 
 def _require_stochastic(matrix: np.ndarray) -> None:
     if (bad := ~(matrix >= 0)).any():
         i, j = np.argwhere(bad)[0]
         raise ValueError(f"transition[{i}, {j}] is {matrix[i, j]:.6g}, which is no probability.")
-    if (bad := ~np.asarray(inputs.is_distribution(matrix))).any():
-        by_column = inputs.is_distribution(matrix.T).all()
-        remedy = "Its columns do: transpose it." if by_column else "Row i is the distribution of the level after i."
-        raise ValueError(f"Row {bad.argmax()} of transition sums to {matrix[bad][0].sum():.6g}, not 1. {remedy}")
+    if (bad := ~is_stochastic(matrix)).any():
+        mass = matrix[bad][0].sum()
+        remedy = "Its columns do: transpose it." if is_stochastic(matrix.T).all() else inputs.row_remedy(mass)
+        raise ValueError(f"Row {bad.argmax()} of transition sums to {mass:.7g}, not 1. {remedy}")
 
 
 def _outline(points: Any, noun: str) -> str:
@@ -269,4 +277,4 @@ def _outline(points: Any, noun: str) -> str:
     count = f"{points.shape[-1]:,} {noun}"
     if is_traced(points):
         return count
-    return f"{count} from {shown(np.asarray(points).min())} to {shown(np.asarray(points).max())}"
+    return f"{count} from {shown(to_host(points).min())} to {shown(to_host(points).max())}"

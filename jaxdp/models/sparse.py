@@ -1,11 +1,11 @@
 """The model that stores a list of successors for each state and action."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
@@ -29,7 +29,7 @@ from jaxdp.numerics.autodiff import finite, scattered
 from jaxdp.numerics.by_row import row_sum, row_totals
 from jaxdp.numerics.concrete import eagerly_if_concrete, is_traced
 from jaxdp.numerics.memory import require_memory
-from jaxdp.plan import SCATTERED_ENTRIES, Structure, widest_band
+from jaxdp.plan import MATRIX_STATES, SCATTERED_ENTRIES, TABLE_ENTRIES, Structure, widest_band
 
 
 class SparseMDP(Tabular):
@@ -69,26 +69,14 @@ class SparseMDP(Tabular):
         start: ArrayLike | list | None = None,
     ) -> None:
         dtype = inputs.float_dtype(prob, R)
-        index = inputs.as_array("next_state", next_state)
+        index = inputs.read("next_state", next_state)
         weight = inputs.as_array("prob", prob)
         reward = inputs.as_array("R", R)
         _check_shapes(index, weight, reward)
-        with eagerly_if_concrete(index):
-            vars(self).update(next_state=inputs.indices(index))
-        with eagerly_if_concrete(weight):
-            vars(self).update(prob=inputs.probabilities(weight, dtype))
-        with eagerly_if_concrete(index, weight, reward, mask, terminal, start):
-            vars(self).update(_reward=inputs.cast(reward, dtype))
-            checks.finish(self, mask, terminal, start)
-        set_band(self, bandwidth, self)
-
-    @property
-    def n_states(self) -> int:
-        return self.prob.shape[-3]
-
-    @property
-    def n_actions(self) -> int:
-        return self.prob.shape[-2]
+        vars(self).update(next_state=inputs.indices(index), prob=inputs.probabilities(weight, dtype))
+        vars(self).update(_reward=inputs.cast(reward, dtype))
+        checks.finish(self, mask, terminal, start)
+        set_band(self, bandwidth)
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -104,20 +92,11 @@ class SparseMDP(Tabular):
 
     def _successors(self) -> band.Successors | None:
         """The successors `[S, A * K]`, with s itself in place of those known not to occur. It stays on its device."""
-        if self._batch_shape or not _on_this_host(self.next_state):
+        if self._batch_shape or is_traced(self.next_state):
             return None
-        S = self.n_states
-        xp = np if band.in_host_memory(self.next_state) else jnp
         with eagerly_if_concrete():
-            successors = xp.asarray(self.next_state)
-            occurs = (successors >= 0) & (successors < S)
-            if _on_this_host(self.prob):
-                occurs &= xp.asarray(self.prob) > 0
-            if self._checked and _on_this_host(self._checked.mass):
-                occurs &= xp.asarray(prepare(self, self._checked).live)[..., None]
-            if not occurs.all():
-                successors = xp.where(occurs, successors, np.arange(S, dtype=np.int32)[:, None, None])
-            return successors.reshape(S, -1)
+            live = prepare(self, self._checked).live if self._checked else True
+            return band.successors(self.next_state, 1 if is_traced(self.prob) else self.prob, live)
 
     def _arguments(self) -> dict[str, Any]:
         return super()._arguments() | {"bandwidth": self._bandwidth}
@@ -126,8 +105,8 @@ class SparseMDP(Tabular):
         return [f"{self._n_outcomes:,} successors"]
 
     @property
-    def _batch_shape(self) -> tuple[int, ...]:
-        return self.prob.shape[:-3]
+    def _shape(self) -> tuple[int, ...]:
+        return self.prob.shape[:-1]
 
     @property
     def _reward_by_outcome(self) -> bool:
@@ -236,31 +215,33 @@ def reweighted(model: Any, fn: RowFunction, actions: Array | None, weights: Arra
     return SparseMDP._unchecked(next_state=next_state.reshape(S, 1, -1), prob=prob.reshape(S, 1, -1))
 
 
-def set_band(model: Model, bandwidth: int | None, table: SparseMDP | None) -> None:
-    """Gives a new model its band: from the stated bandwidth, or else from its table where that is concrete."""
+def set_band(model: Model, bandwidth: int | None, tabulate: Callable[[Any], SparseMDP] | None = None) -> None:
+    """Gives a new model its band: from the stated bandwidth, or else from its table where that is concrete.
+
+    A model that computes its transitions is tabulated for this only if it is small.
+    """
     if bandwidth is not None:
         bandwidth = inputs.count("bandwidth", bandwidth, least=0)
     vars(model)["_bandwidth"] = bandwidth
-    if "_band" in vars(model) or (bandwidth is None and not widest_band(model.n_states)):
+    S = model.n_states
+    if "_band" in vars(model) or (bandwidth is None and not widest_band(S)):
         return
-    successors = None if table is None else table._successors()
-    if bandwidth is not None:
-        if successors is not None and not is_traced(table) and (found := band.bandwidth_of(successors)) > bandwidth:
-            raise ValueError(f"bandwidth is {bandwidth}, but the longest move is {found}. Leave it out.")
-        vars(model)["_band"] = band.stated(bandwidth, model.n_states)
-    elif successors is not None:
-        with eagerly_if_concrete():
-            vars(model)["_band"] = band.find(successors)
-
-
-def _on_this_host(x: Any) -> bool:
-    return not is_traced(x) and getattr(x, "is_fully_addressable", True)
+    with eagerly_if_concrete():
+        small = S > MATRIX_STATES and S * model.n_actions * model._n_outcomes <= TABLE_ENTRIES
+        table = tabulate(model) if tabulate and small and not is_traced(model) else model
+        successors = table._successors() if isinstance(table, SparseMDP) else None
+        if bandwidth is None:
+            vars(model)["_band"] = None if successors is None else band.find(successors)
+            return
+    if successors is not None and not is_traced(table) and (found := band.bandwidth_of(successors)) > bandwidth:
+        raise ValueError(f"bandwidth is {bandwidth}, but the longest move is {found}. Leave it out.")
+    vars(model)["_band"] = band.stated(bandwidth, S)
 
 
 def _check_shapes(next_state: Any, prob: Any, R: Any) -> None:
     shape = next_state.shape
     if len(shape) != 3 or shape[2] == 0 or not jnp.issubdtype(next_state.dtype, jnp.integer):
         raise ValueError(f"next_state must be an integer array [S, A, K], but is {next_state.dtype} of shape {shape}.")
-    inputs.require_shape("prob", prob, shape, "[S, A, K]")
+    inputs.shaped("prob", prob, shape, "[S, A, K]")
     if R.shape not in (shape, shape[:2]):
         raise ValueError(f"R must have shape [S, A] = {shape[:2]} or [S, A, K] = {shape}, but has shape {R.shape}.")

@@ -16,7 +16,7 @@ from jaxdp.models.base import Model
 from jaxdp.models.discount import Discount, Survival
 from jaxdp.numerics.autodiff import overwrite
 from jaxdp.numerics.compiling import compiled
-from jaxdp.numerics.concrete import eagerly_if_concrete, is_traced
+from jaxdp.numerics.concrete import eagerly_if_concrete, is_traced, to_host
 
 # Any `top` that is at least the greatest entry will do. This one is safe to divide by, and 1 - top is exact from here.
 _LEAST_TOP = 0.5
@@ -34,7 +34,7 @@ def split(mdp: Model, gamma: Any, horizon: int | None = None, *, no_growth: str 
         if horizon is not None and not is_traced(given) and float(given) > 1:
             raise ValueError(f"A scalar discount must lie in [0, 1], but is {given}. If you mean it, pass [[{given}]].")
         return mdp, Discount.of(given)
-    table = _shaped(given if is_traced(given) else np.asarray(given, float), mdp, horizon)
+    table = _shaped(given if is_traced(given) else to_host(given, float), mdp, horizon)
     most = 1.0 if no_growth else float(jnp.finfo(mdp.dtype).max)
     top: Any
     if is_traced(table):
@@ -43,14 +43,13 @@ def split(mdp: Model, gamma: Any, horizon: int | None = None, *, no_growth: str 
     else:
         with eagerly_if_concrete():
             _require_in_range(table, mdp, most, no_growth)
-        known = (None if is_traced(x) or x is None else np.asarray(x) for x in (mdp.mask, mdp.terminal))
+        known = (None if is_traced(x) or x is None else to_host(x) for x in (mdp.mask, mdp.terminal))
         usable = (table >= 0) & (table <= most)
         top = 1.0 if horizon is not None else float(_top(np, np.where(usable, table, 0), *known))
         factor, loss = _parts(np.where(usable, table, np.nan), top)
         survival = Survival(factor, loss, may_grow=top == 1 and bool((loss < 0).any()))
-    with eagerly_if_concrete(survival):
-        survival = survival.map(functools.partial(inputs.cast, dtype=mdp.dtype))
-        return mdp._with(_survival=survival, _checked=mdp._checked), Discount.of(top)
+    survival = survival.map(functools.partial(inputs.cast, dtype=mdp.dtype))
+    return mdp._with(_survival=survival, _checked=mdp._checked), Discount.of(top)
 
 
 @compiled("most", "timed")
@@ -99,9 +98,9 @@ def _require_in_range(table: np.ndarray, mdp: Model, most: float, no_growth: str
     if not bad.any() or is_traced(mdp):
         return
     if mdp.terminal is not None:
-        bad = bad & ~np.asarray(mdp.terminal)[..., None]
+        bad = bad & ~to_host(mdp.terminal)[..., None]
     if table.shape[-1] > 1:
-        bad = bad & (np.asarray(mdp.R) != -np.inf) & (True if mdp.mask is None else np.asarray(mdp.mask))
+        bad = bad & (to_host(mdp.R) != -np.inf) & (True if mdp.mask is None else to_host(mdp.mask))
     if bad.any():
         index = tuple(map(int, np.minimum(np.unravel_index(bad.argmax(), bad.shape), np.array(table.shape) - 1)))
         shown = index[1:] if len(table) == 1 and table.ndim == 3 else index

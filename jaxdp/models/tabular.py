@@ -24,11 +24,6 @@ class Tabular(Model):
         """Sums `term(outcomes)` over each row."""
 
     @property
-    @abstractmethod
-    def _n_outcomes(self) -> int:
-        """The length of the longest row."""
-
-    @property
     def _terms(self) -> int:
         """How many roundings can add up in `_sum`."""
         return max(WRITTEN_OUT, block_width(1, self._n_outcomes)) + 2

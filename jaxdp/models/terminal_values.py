@@ -9,7 +9,7 @@ from jax import Array
 from jaxdp.models import inputs
 from jaxdp.models.base import Model
 from jaxdp.numerics.autodiff import finite
-from jaxdp.numerics.concrete import is_traced
+from jaxdp.numerics.concrete import is_traced, to_host
 
 
 def checked(model: Model, terminal_value: Any) -> Array | None:
@@ -24,9 +24,10 @@ def checked(model: Model, terminal_value: Any) -> Array | None:
         )
     if is_traced(values, model.terminal):
         return values
-    if (bad := np.asarray(model.terminal).reshape(-1, model.n_states).any(0) & ~np.isfinite(values)).any():
+    known = to_host(values)
+    if (bad := to_host(model.terminal).reshape(-1, model.n_states).any(0) & ~np.isfinite(known)).any():
         raise ValueError(
-            f"terminal_value[{bad.argmax()}] is {np.asarray(values)[bad.argmax()]}, but must be finite. To rule a "
+            f"terminal_value[{bad.argmax()}] is {known[bad.argmax()]}, but must be finite. To rule a "
             "terminal state out, use solve_shortest_path with the others as the goal."
         )
     return values

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdp.numerics.concrete import is_spread
+from jaxdp.numerics.compiling import compiled
+from jaxdp.numerics.concrete import is_spread, is_traced
 from jaxdp.numerics.floats import is_float, roundoff
 
 # From this size on, XLA hands a plain reduction to a library kernel, whose `min` and `max` skip NaN.
@@ -18,6 +19,14 @@ _LIBRARY_SIZE = 4096
 def take(v: Array, index: Array) -> Array:
     """`v[index]`, with indices clamped. Their range is checked elsewhere, once."""
     return v.at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+_compiled_take = compiled()(take)
+
+
+def rows_of(table: Any, index: Any) -> Any:
+    """`table[index]` outside a program, where the table may be NumPy's or lie on any mesh."""
+    return table[index] if isinstance(table, np.ndarray) and not is_traced(index) else _compiled_take(table, index)
 
 
 def pick(table: Array, column: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxdp.numerics.modes import plain_modes
 
@@ -13,6 +14,21 @@ from jaxdp.numerics.modes import plain_modes
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is a tracer, so that its value cannot be inspected."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def spans_hosts(x: Any) -> bool:
+    """Whether another process holds a part of a concrete array that this one lacks."""
+    return isinstance(x, jax.Array) and not (is_traced(x) or x.is_fully_addressable or x.is_fully_replicated)
+
+
+def to_host(x: Any, dtype: Any = None) -> np.ndarray:
+    """`np.asarray`, also for an array that is divided among hosts. Every process must then make the call."""
+    if spans_hosts(x):
+        from jax.experimental.multihost_utils import process_allgather  # Slow to import, and seldom needed.
+
+        with jax.core.eval_context():
+            x = process_allgather(x, tiled=True)
+    return np.asarray(jax.device_get(x) if isinstance(x, jax.Array) else x, dtype)
 
 
 def shapes_of(tree: Any) -> Any:

@@ -51,10 +51,14 @@ def device_bytes(beside: Any = ()) -> float:
     return _bytes_of(jax.local_devices(backend=default)[0] if isinstance(default, str | None) else default)
 
 
-def require_memory(n_bytes: float, what: str, remedy: str, beside: Any = ()) -> None:
-    """Raises ValueError if `n_bytes` cannot fit on the device that holds the arrays `beside`, or the default one."""
-    if n_bytes > _ALWAYS_FITS and n_bytes > (limit := device_bytes(beside)):
-        raise ValueError(f"{what} needs {n_bytes / 1e9:,.1f} GB, but the device has {limit / 1e9:,.1f} GB. {remedy}")
+def require_memory(n_bytes: float, what: str, remedy: str, beside: Any = (), *, on_host: float = 0) -> None:
+    """Raises ValueError unless `n_bytes` fit on the device of the arrays `beside`, or else the default one.
+
+    `on_host` is the peak of any work in NumPy, which has the host's limit. On a CPU it must count the device's too.
+    """
+    for size, place, limit in ((on_host, "host", _host_bytes), (n_bytes, "device", lambda: device_bytes(beside))):
+        if size > _ALWAYS_FITS and size > (most := limit()):
+            raise ValueError(f"{what} needs {size / 1e9:,.1f} GB, but the {place} has {most / 1e9:,.1f} GB. {remedy}")
 
 
 def require_indexable(n_states: int, n_actions: int) -> None:

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxdp.numerics.concrete import to_host
 from jaxdp.plot.inputs import extent
-from jaxdp.solvers.solution import Solution
+from jaxdp.solvers.solution import Solution, terminal_states
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,11 +30,11 @@ def arrow_lengths(value: Any, q: Any, policy: Any, tol: float | None, n_cells: i
         raise ValueError("Pass q or policy, not both.")
     solved = isinstance(value, Solution) and q is None
     if solved:
-        q = np.asarray(value.value)[:, None] + np.asarray(value.advantage)
+        q = to_host(value.value)[:, None] + to_host(value.advantage)
         policy = value.policy if policy is None and value.policy.ndim == 2 else policy
     if q is None and policy is None:
         return None
-    table = np.asarray(q if policy is None else policy)
+    table = to_host(q if policy is None else policy)
     if policy is not None and table.ndim == 1 and table.dtype.kind in "iu":
         table = table[:, None] == np.arange(max(n_moves, table.max() + 1))
     if table.ndim != 2 or len(table) - n_cells not in (0, 1) or table.shape[1] != n_moves:
@@ -49,11 +50,11 @@ def arrow_lengths(value: Any, q: Any, policy: Any, tol: float | None, n_cells: i
         if tol is None:
             rounding = np.finfo(np.result_type(table, np.float32)).eps * max(map(abs, extent(table.max(1))))
             tol = 2 * rounding + 2 * float(value.error_bound) if solved else 16 * rounding
-        table = np.asarray(value.advantage) if solved else table
+        table = to_host(value.advantage) if solved else table
         lengths = (np.isfinite(table) & (table >= table.max(1, keepdims=True) - tol)).astype(float)
     if q is not None:
-        lengths = np.where((np.asarray(q) == 0).all(1, keepdims=True), 0, lengths)
-    return lengths[:n_cells]
+        lengths = np.where((to_host(q) == 0).all(1, keepdims=True), 0, lengths)
+    return np.where(terminal_states(value).reshape(-1, 1)[:n_cells], 0, lengths[:n_cells])
 
 
 def draw_arrows(ax: Axes, lengths: np.ndarray, steps: np.ndarray, ink: np.ndarray, gap: float) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxdp.numerics.concrete import to_host
 from jaxdp.plot.arrows import arrow_lengths, as_step, draw_arrows
 from jaxdp.plot.canvas import axes_or_new, colour_map, whole_ticks
 from jaxdp.plot.inputs import as_cells, as_values, extent
@@ -36,8 +37,8 @@ def grid(
     """Values on a grid, with an arrow for every best action.
 
     States run row by row from the top left. One more state than there are cells, such as the terminal state
-    that `from_gymnasium` adds, is left out. So are the arrows of states whose action values are all 0, as in
-    terminal states.
+    that `from_gymnasium` adds, is left out. So are the arrows of a solution's terminal states, and of any
+    state whose action values are all 0.
 
     Args:
         value: `[S]` or `[rows, columns]`, or a `Solution`, which also gives the arrows. NaN cells are blank.
@@ -57,7 +58,7 @@ def grid(
     """
     cells = as_cells("value", as_values(value), shape)
     if walls is not None:
-        cells = np.where(as_cells("walls", np.asarray(walls, bool), cells.shape), np.nan, cells)
+        cells = np.where(as_cells("walls", to_host(walls, bool), cells.shape), np.nan, cells)
     steps = np.array([as_step(move) for move in moves], float).reshape(-1, 2)
     lengths = arrow_lengths(value, q, policy, tol, cells.size, len(steps))
 
@@ -88,7 +89,7 @@ def matrix(M: Any, *, fmt: str | None = None, cmap: str = "RdBu_r", ax: Axes | N
     Examples:
         >>> ax = jaxdp.plot.matrix(jnp.eye(2) - 0.9 * jnp.full((2, 2), 0.5))
     """
-    cells = np.asarray(M.toarray() if hasattr(M, "toarray") else M, float)
+    cells = to_host(M.toarray() if hasattr(M, "toarray") else M, float)
     if cells.ndim != 2:
         raise ValueError(
             f"M must be a matrix, but has shape {cells.shape}. For a policy's transitions, pass "

@@ -9,10 +9,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxdp.models.space import Space
+from jaxdp.numerics.concrete import to_host
 from jaxdp.plot.canvas import axes_or_new, colour_map, whole_ticks
 from jaxdp.plot.inputs import as_cells, as_coordinates, as_values, extent
 from jaxdp.plot.spaces import action_axis, by_axis
-from jaxdp.solvers.solution import History, Solution
+from jaxdp.solvers.solution import History, Solution, terminal_states
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -43,7 +44,7 @@ def line(
             `[S, A]`, such as `solution.advantage > -1e-6`, drawn as a dot for each action that is True.
         x: The `Space` of the states, or `[S]`, where each state lies. By default, its index.
         actions: The `Space` of the actions. With it, `y` is a policy or a `Solution`, and what that chooses is drawn.
-            A policy of probabilities gives its mean choice.
+            A policy of probabilities gives its mean choice. A solution's terminal states are left blank.
         choice: Which axis of the actions to draw, if there are several.
         along: Which axis of the states runs to the right. By default, the first.
         at: The value at which to fix each further axis of the states.
@@ -56,8 +57,7 @@ def line(
         >>> ax = jaxdp.plot.line([3, 2, 0, 0], xlabel="stock", ylabel="order")
         >>> ax = jaxdp.plot.line([0.0, 1.0, 1.0, 3.0], jaxdp.Space(wealth=2, income=[0.5, 1.0]))
     """
-    heights, name = _drawn(y, actions, choice)
-    discrete = heights.dtype.kind in "biu"
+    heights, name, discrete = _drawn(y, actions, choice)
     is_set = heights.dtype == bool and heights.ndim == 2
     levels: dict[str, np.ndarray] = {}
     if isinstance(x, Space):
@@ -91,15 +91,18 @@ def line(
     return _finish_chart(ax, "label" in style or 1 < len(series) <= _LEGEND_LINES)
 
 
-def _drawn(y: ArrayLike | Solution, actions: Space | None, choice: str | None) -> tuple[np.ndarray, str]:
-    """The numbers to draw, and their name."""
+def _drawn(y: ArrayLike | Solution, actions: Space | None, choice: str | None) -> tuple[np.ndarray, str, bool]:
+    """The numbers to draw, their name, and whether they are whole."""
     numbers = as_values(y)
     if actions is not None:
-        chosen, name = action_axis(np.asarray(y.policy) if isinstance(y, Solution) else numbers, actions, choice)
-        return chosen, _as_text(name)
+        chosen, name = action_axis(to_host(y.policy) if isinstance(y, Solution) else numbers, actions, choice)
+        ended = terminal_states(y)
+        return np.where(ended, np.nan, chosen) if ended.any() else chosen, _as_text(name), chosen.dtype.kind in "biu"
     if choice is not None:
         raise ValueError("`choice` names an axis of the actions, so pass their Space as `actions`.")
-    return numbers, "action" if numbers.dtype.kind in "biu" else "value"
+    if numbers.dtype.kind in "biu":
+        return numbers, "action", True
+    return numbers, "bias" if isinstance(y, Solution) and y.gain is not None else "value", False
 
 
 def _as_text(name: str) -> str:
@@ -161,7 +164,7 @@ def plane(
     Examples:
         >>> ax = jaxdp.plot.plane([0, -1, 1, 0], (2, 2), label="cars moved")
     """
-    cells, name = _drawn(z, actions, choice)
+    cells, name, discrete = _drawn(z, actions, choice)
     if isinstance(shape, Space):
         cells, levels = by_axis(cells, shape, at, fewest=2)
         (up_name, up), (across_name, across) = levels.items()
@@ -174,7 +177,6 @@ def plane(
     cells = as_cells("z", cells, shape)
     across = as_coordinates("x", x, cells.shape[1])
     up = as_coordinates("y", y, cells.shape[0])
-    discrete = cells.dtype.kind in "biu"
     cells = cells.astype(float)
     low, high = extent(cells)
     ax = axes_or_new(ax, (5.6, 4.5))
@@ -222,8 +224,8 @@ def convergence(
     history = solution.history if isinstance(solution, Solution) else solution
     if not isinstance(history, History):
         raise ValueError("There is no history to draw. Pass the result of a solver called with history=100.")
-    bound = np.asarray(history.error_bound, float)
-    values = np.asarray(history.value, float)
+    bound = to_host(history.error_bound, float)
+    values = to_host(history.value, float)
     if bound.ndim != 1:
         raise ValueError("This is a batch. Take one member with solution[i].")
     done = len(np.trim_zeros(~np.isnan(bound), "b"))

@@ -8,18 +8,19 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxdp.models.base import Model
+from jaxdp.numerics.concrete import to_host
 from jaxdp.solvers.solution import Solution
 
 
 def as_values(x: ArrayLike | Solution) -> np.ndarray:
     if not isinstance(x, Solution):
-        return np.asarray(x)
+        return to_host(x)
     if x.value.ndim != 1:
         raise ValueError(
             f"This solution has values of shape {x.value.shape}, from a batch or a horizon. Pass one row, "
             "such as solution.value[0], or with `actions` solution.policy[0]."
         )
-    return np.asarray(x.value)
+    return to_host(x.value)
 
 
 def as_cells(name: str, x: np.ndarray, shape: tuple[int, ...] | None) -> np.ndarray:
@@ -40,7 +41,7 @@ def as_cells(name: str, x: np.ndarray, shape: tuple[int, ...] | None) -> np.ndar
 def as_coordinates(name: str, x: ArrayLike | None, length: int) -> np.ndarray:
     if isinstance(x, Model):
         raise ValueError(f"{name} is a model. For the axes of a GridMDP, pass its `.states`.")
-    places = np.arange(length) if x is None else np.asarray(x)
+    places = np.arange(length) if x is None else to_host(x)
     if places.shape != (length,):
         raise ValueError(f"{name} must have shape {(length,)}, but has shape {places.shape}.")
     return places

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdp.models.space import Space
+from jaxdp.numerics.concrete import to_host
 
 
 class Layout(NamedTuple):
@@ -26,11 +27,10 @@ def by_axis(x: np.ndarray, states: Space, at: Mapping[str, Any] | None, fewest: 
         raise ValueError(
             f"This picture has room for {fewest} to 2 axes, but {free} are free. Fix others by at={{name: value}}."
         )
-    corner = states.index({name: fixed.get(name, states[name][0]) for name in states.names})
-    places = dict(zip(states.names, np.unravel_index(int(corner), states.shape), strict=True))
-    orders = {name: np.argsort(np.asarray(states[name]), kind="stable") for name in free}
-    table = x.reshape(states.shape)[tuple(places[name] if name in fixed else slice(None) for name in states.names)]
-    return Layout(table[np.ix_(*orders.values())], {name: np.asarray(states[name])[orders[name]] for name in free})
+    places = {name: int(Space(**{name: states._axes[name]}).index({name: value})) for name, value in fixed.items()}
+    orders = {name: np.argsort(to_host(states[name]), kind="stable") for name in free}
+    table = x.reshape(states.shape)[tuple(places.get(name, slice(None)) for name in states.names)]
+    return Layout(table[np.ix_(*orders.values())], {name: to_host(states[name])[orders[name]] for name in free})
 
 
 def action_axis(policy: np.ndarray, actions: Space, name: str | None) -> tuple[np.ndarray, str]:
@@ -40,7 +40,7 @@ def action_axis(policy: np.ndarray, actions: Space, name: str | None) -> tuple[n
     if name not in actions.names:
         raise ValueError(f"Say which axis of the actions to draw: `choice` must be one of {list(actions.names)}.")
     if policy.dtype.kind in "iu":
-        return np.asarray(actions.state(policy)[name]), name
+        return to_host(actions.state(policy)[name]), name
     if policy.ndim != 2 or policy.shape[1] != actions.size:
         raise ValueError(f"With `actions`, pass a policy: integers [S] or probabilities [S, {actions.size}].")
-    return policy @ np.asarray(actions.state(np.arange(actions.size))[name]), name
+    return policy @ to_host(actions.state(np.arange(actions.size))[name]), name

@@ -16,7 +16,7 @@ import numpy as np
 from jaxdp.models import inputs
 from jaxdp.models.dense import MDP
 from jaxdp.models.sparse import SparseMDP
-from jaxdp.numerics.concrete import is_traced
+from jaxdp.numerics.concrete import is_traced, to_host
 from jaxdp.numerics.memory import require_indexable, require_memory
 
 
@@ -57,7 +57,7 @@ def reals(name: str, values: Any, ndim: int = 1, low: float = -math.inf) -> Any:
         raise ValueError(f"{name} must be a {kind} that is not empty, but has shape {values.shape}.")
     if is_traced(values):
         return floats(values)
-    values = np.asarray(values, float)
+    values = to_host(values, float)
     if (bad := ~(np.isfinite(values) & (values >= low))).any():
         limit = "" if low == -math.inf else f" and at least {low:g}"
         raise ValueError(f"{name} must be finite{limit}, but holds {values[bad][0]}.")
@@ -67,8 +67,10 @@ def reals(name: str, values: Any, ndim: int = 1, low: float = -math.inf) -> Any:
 def distribution(name: str, values: Any, ndim: int = 1) -> Any:
     """Probabilities that sum to 1 over the last axis, checked if they are concrete."""
     values = reals(name, values, ndim, low=0)
-    if not is_traced(values) and (np.abs(values.sum(-1) - 1) > inputs.SUM_TOLERANCE).any():
-        raise ValueError(f"{name} must sum to 1{' in each row' * (ndim > 1)}, but sums to {values.sum(-1)}.")
+    if not is_traced(values):
+        for mass in np.extract(~inputs.is_distribution(values, inputs.row_tolerance(values.shape[-1])), values.sum(-1)):
+            rows = " in each row" * (ndim > 1)
+            raise ValueError(f"{name} must sum to 1{rows}, but sums to {mass:.7g}. {inputs.row_remedy(mass)}")
     return values
 
 
@@ -81,35 +83,38 @@ def option(name: str, value: Any, choices: Sequence[str]) -> None:
 def require_room(
     n_states: int,
     n_actions: int,
+    stored: float,
     *,
-    floats: float,
+    floats: float = 0,
     other: float = 0,
     earlier: float = 0,
     remedy: str = "Use a smaller model.",
 ) -> None:
     """Refuses a model that cannot be built, before any of it is.
 
-    The peak is several times the model's own size, since NumPy's 8-byte temporaries, their cast, the device's copy
-    and the constructor's checks overlap. Each caller's figures are its measured peak of resident memory.
+    The host's peak is several times the model's own size, since NumPy's 8-byte temporaries, their cast, the device's
+    copy and the constructor's checks overlap. Each caller's figures are its measured peak of resident memory.
 
     Args:
         n_states: S.
         n_actions: A.
-        floats: How many numbers of the model's float type are held for each pair.
+        stored: How many numbers the device holds for each pair.
+        floats: How many numbers of the model's float type the host holds for each pair.
         other: How many further bytes are held for each pair.
         earlier: The peak, in bytes, of a stage that is over before those are held.
         remedy: What to do instead.
     """
     require_indexable(n_states, n_actions)
-    size = n_states * n_actions * (floats * jnp.result_type(float).itemsize + other)
-    require_memory(max(size, earlier), f"Building a model of {n_states:,} states and {n_actions:,} actions", remedy)
+    pairs, width = n_states * n_actions, jnp.result_type(float).itemsize
+    what = f"Building a model of {n_states:,} states and {n_actions:,} actions"
+    require_memory(pairs * stored * width, what, remedy, on_host=max(pairs * (floats * width + other), earlier))
 
 
 def require_table(S: int, A: int, K: int, by_outcome: bool, remedy: str = "Use a smaller model.") -> None:
     """The same for a model that `as_dense` is to make from K outcomes for each pair."""
     # Rewards by outcome add two float64 tables, and a comparison of every two outcomes.
     other = 16 * S + 9 * K**2 + 56 * K if by_outcome else 16 * K
-    require_room(S, A, floats=3 * S, other=other, remedy=remedy)
+    require_room(S, A, S * (1 + by_outcome), floats=3 * S, other=other, remedy=remedy)
 
 
 def as_sparse(next_state: np.ndarray, prob: Any, reward: Any, **keywords: Any) -> SparseMDP:
@@ -138,4 +143,6 @@ def as_dense(next_state: np.ndarray, prob: Any, reward: Any, **keywords: Any) ->
         total = (same * prob[..., None, :]).sum(-1)
         share = xp.where(total > 0, prob / xp.where(total > 0, total, 1), 1 / same.sum(-1))
         reward = table(share * reward)
-    return MDP(floats(table(prob)), floats(reward), **keywords)
+    P = table(prob)
+    P /= inputs.merged_sums(P.sum(-1), prob.sum(-1), prob.shape[-1])[..., None]
+    return MDP(floats(P), floats(reward), **keywords)

@@ -42,7 +42,7 @@ def gambler(p: ArrayLike = 0.4, goal: int = 100, allow_zero: bool = False) -> Sp
         Array([False,  True,  True,  True, False], dtype=bool)
     """
     win, goal = real("p", p, 0, 1), inputs.count("goal", goal, least=2)
-    require_room(goal + 1, goal // 2 + 1, floats=10, other=48, remedy="Use a smaller goal.")
+    require_room(goal + 1, goal // 2 + 1, 6, floats=10, other=48, remedy="Use a smaller goal.")
     capital, stake = np.ogrid[: goal + 1, : goal // 2 + 1]
     terminal = (capital == 0) | (capital == goal)
     mask = (stake <= np.minimum(capital, goal - capital)) & ((stake > 0) | terminal | bool(allow_zero))
@@ -151,8 +151,8 @@ def savings(
     levels = reals("assets", np.linspace(0, 20, 200) if assets is None else assets)
     earnings = reals("income", income)
     chain = distribution("transition", transition, ndim=2)
-    inputs.require_shape("transition", chain, (len(earnings),) * 2, "[len(income), len(income)]")
-    require_room(len(levels) * len(earnings), len(levels), floats=1, other=3, remedy="Use fewer assets.")
+    inputs.shaped("transition", chain, (len(earnings),) * 2, "[len(income), len(income)]")
+    require_room(len(levels) * len(earnings), len(levels), 1 / 4, floats=1, other=3, remedy="Use fewer assets.")
 
     cash = floats((1 + rate) * levels[:, None] + pay * earnings[None, :])
     levels = floats(levels)

@@ -59,10 +59,11 @@ def grid(
     """
     rows = _parse(text_map)
     S, A = len(rows) * len(rows[0]), 8 if kings_moves else 4
+    K = 1 if slip is None else 3
     if sparse:
-        require_room(S, A, floats=6, other=60 if slip is None else 190, remedy="Use a smaller map.")
+        require_room(S, A, 3 * K, floats=6, other=60 if slip is None else 190, remedy="Use a smaller map.")
     else:
-        require_table(S, A, 1 if slip is None else 3, by_outcome=slip is not None, remedy="Pass sparse=True.")
+        require_table(S, A, K, by_outcome=slip is not None, remedy="Pass sparse=True.")
     cells = np.array([list(row) for row in rows])
     labels = cells.ravel()
     next_state, bumped = destinations(cells == "#", A, slip is not None, _wind(wind, cells.shape[1]))

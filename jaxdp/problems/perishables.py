@@ -121,7 +121,7 @@ class _Day:
         if (places := self.life + self.lead_time - 1) >= MAX_INDEX.bit_length():
             raise ValueError(f"The count of states, {self.base}**{places:,}, overflows int32 indices. {remedy}")
         floats, earlier = self.peak(n_demands)
-        require_room(self.n_states, self.base, floats=floats, earlier=earlier, remedy=remedy)
+        require_room(self.n_states, self.base, floats, floats=floats, earlier=earlier, remedy=remedy)
 
     def peak(self, n_demands: int) -> tuple[int, int]:
         """The `floats` and `earlier` of `require_room`."""

@@ -79,7 +79,7 @@ def _process(n: int, rho: ArrayLike, sigma: ArrayLike, mu: ArrayLike) -> tuple[i
     n, persistence = inputs.count("n", n, least=2), real("rho", rho, -1, 1)
     if not is_traced(persistence) and abs(persistence) == 1:
         raise ValueError(f"rho must lie strictly between -1 and 1 for y to have a variance, but is {persistence}.")
-    require_memory(_WORKING_BYTES * n**2, f"A chain of {n:,} levels", "Use fewer.")
+    require_memory(4 * n**2, f"A chain of {n:,} levels", "Use fewer.", on_host=_WORKING_BYTES * n**2)
     shock = real("sigma", sigma, 0)
     shock = arrays_for(shock).where(shock >= 0, shock, np.nan)
     return n, persistence, real("mu", mu) / (1 - persistence), shock / (1 - persistence**2) ** 0.5

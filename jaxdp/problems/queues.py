@@ -35,7 +35,7 @@ def queue(
     up, down = real("arrival", arrival, 0, 1), reals("rates", rates, low=0)
     holding = real("holding_cost", holding_cost)
     effort = real("service_cost", service_cost)
-    require_room(S, len(down), floats=4, other=35 + 40 / len(down))
+    require_room(S, len(down), 7, floats=4, other=35 + 40 / len(down))
     prob = arrays_for(up, down).stack([down, _chance_of_no_event(up, down), up * np.ones(len(down))], axis=1)
     length = np.arange(S, dtype=np.int32)[:, None]
     moves = (length + np.array([-1, 0, 1], np.int32)).clip(0, S - 1)
@@ -66,9 +66,9 @@ def tandem(
     up, speeds = real("arrival", arrival, 0, 1), reals("rates", rates, low=0)
     holding = reals("holding_costs", holding_costs)
     effort = real("service_cost", service_cost)
-    inputs.require_shape("holding_costs", holding, (2,), "[queues]")
+    inputs.shaped("holding_costs", holding, (2,), "[queues]")
     A = len(speeds) ** 2
-    require_room(n**2, A, floats=5, other=45 + 80 / A)
+    require_room(n**2, A, 9, floats=5, other=45 + 80 / A)
     first, second = (speeds[k] for k in np.divmod(np.arange(A), len(speeds)))
     stay = _chance_of_no_event(up, first, second)
     prob = arrays_for(stay).stack([up * np.ones(A), first, second, stay], axis=1)
@@ -123,7 +123,7 @@ def access_control(
     kinds = len(offers)
     S = (n + 1) * kinds
     # The binomial law, which the payments share, takes five float64 temporaries.
-    require_room(S, 2, floats=3 * S, other=42 * S / kinds**2)
+    require_room(S, 2, S, floats=3 * S, other=42 * S / kinds**2)
     xp = arrays_for(p)
     special = special_for(p)
     log_gamma = special_for().gammaln
@@ -135,6 +135,7 @@ def access_control(
     freed = freed * possible * 1.0
     log_ways = log_gamma(busy + 1) - log_gamma(freed + 1) - log_gamma(busy - freed + 1)
     binomial = possible * xp.exp(log_ways + special.xlogy(freed, p) + special.xlog1py(busy - freed, -p))
+    binomial /= binomial.sum(-1, keepdims=True)  # In float32, the exponentials round by more than a row may.
 
     P = xp.broadcast_to(binomial[:, None, :, :, None] / kinds, (n + 1, kinds, 2, n + 1, kinds))
     R = offers[None, :, None] * taken[:, None, :, 0]

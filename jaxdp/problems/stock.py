@@ -89,7 +89,7 @@ def car_rental(
     n = inputs.count("max_cars", max_cars)
     most = inputs.count("max_move", max_move, least=0)
     S, A = (n + 1) ** 2, 2 * most + 1
-    require_room(S, A, floats=S, other=16 * S)
+    require_room(S, A, S, floats=S, other=16 * S)
     rates = [_pair("requests", requests), _pair("returns", returns)]
     (day1, rented1), (day2, rented2) = (_rental_day(n, *pair) for pair in zip(*rates, strict=True))
 
@@ -102,9 +102,7 @@ def car_rental(
 
 
 def _pair(name: str, rates: Sequence[ArrayLike]) -> list[Any]:
-    array = inputs.as_array(name, rates)
-    inputs.require_shape(name, array, (2,), "[locations]")
-    return [real(name, rate, 0, open_below=True) for rate in array]
+    return [real(name, rate, 0, open_below=True) for rate in inputs.shaped(name, rates, (2,), "[locations]")]
 
 
 def _rental_day(n: int, requests: Any, returns: Any) -> tuple[Any, Any]:
@@ -121,4 +119,5 @@ def _poisson_steps(n: int, rate: Any) -> Any:
     exactly = xp.exp(k * xp.log(rate) - rate - special_for().gammaln(k + 1))
     at_least = xp.concatenate([xp.ones(1), special_for(rate).gammainc(k[1:], rate)])
     i, j = np.ogrid[: n + 1, : n + 1]
-    return (j >= i) * xp.where(j == n, at_least[abs(j - i)], exactly[abs(j - i)])
+    steps = (j >= i) * xp.where(j == n, at_least[abs(j - i)], exactly[abs(j - i)])
+    return steps / steps.sum(1, keepdims=True)  # In float32, the exponentials round by more than a row may.

@@ -3,7 +3,6 @@
 Numbers are drawn with 23 bits, so that a seed gives the same model, up to rounding, in either precision.
 """
 
-import functools
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxdp.models import inputs
 from jaxdp.models.dense import MDP
 from jaxdp.models.sparse import SparseMDP
+from jaxdp.numerics.compiling import compiled
 from jaxdp.problems.building import as_sparse, require_room
 from jaxdp.problems.grids import destinations, slip_probabilities
 
@@ -34,8 +34,8 @@ def random_dense(key_or_seed: Array | int, n_states: int, n_actions: int) -> MDP
     """
     S = inputs.count("n_states", n_states)
     A = inputs.count("n_actions", n_actions)
-    require_room(S, A, floats=S + _CHECKS + _DRAWS, remedy="Use garnet, which is sparse.")
-    return MDP(*_draw(_key(key_or_seed), S, A, None))
+    require_room(S, A, S + _CHECKS + _DRAWS, remedy="Use garnet, which is sparse.")
+    return MDP(*_draw(_key(key_or_seed), S=S, A=A, K=None))
 
 
 def garnet(key_or_seed: Array | int, n_states: int, n_actions: int, n_successors: int = 5) -> SparseMDP:
@@ -50,8 +50,9 @@ def garnet(key_or_seed: Array | int, n_states: int, n_actions: int, n_successors
     S = inputs.count("n_states", n_states)
     A = inputs.count("n_actions", n_actions)
     K = inputs.count("n_successors", n_successors)
-    require_room(S, A, floats=K + _CHECKS + _DRAWS * K / S, other=6.5 * K)
-    return SparseMDP(*_draw(_key(key_or_seed), S, A, K))
+    # Beside the floats are the successors, and what the search for a band holds: 6.5 bytes for each.
+    require_room(S, A, K + _CHECKS + _DRAWS * K / S + 6.5 * K / jnp.result_type(float).itemsize)
+    return SparseMDP(*_draw(_key(key_or_seed), S=S, A=A, K=K))
 
 
 def slippery_grid(key_or_seed: Array | int, size: int, *, slip: ArrayLike = 0.2) -> SparseMDP:
@@ -65,10 +66,10 @@ def slippery_grid(key_or_seed: Array | int, size: int, *, slip: ArrayLike = 0.2)
         SparseMDP(100 states, 4 actions, 3 successors, float32)
     """
     size = inputs.count("size", size)
-    require_room(size**2, 4, floats=6, other=112)
+    require_room(size**2, 4, 7, floats=6, other=112)
     next_state, _ = destinations(np.zeros((size, size), bool), 4, True, np.zeros(size, np.int8))
     next_state[-1] = size**2 - 1
-    return as_sparse(next_state, slip_probabilities(slip), _cell_rewards(_key(key_or_seed), size**2))
+    return as_sparse(next_state, slip_probabilities(slip), _cell_rewards(_key(key_or_seed), n_states=size**2))
 
 
 def _key(key_or_seed: Any) -> Array:
@@ -88,14 +89,14 @@ def _uniform(key: Array, shape: tuple[int, ...]) -> Array:
     return ((jax.random.bits(key, shape, jnp.uint32) >> 9).astype(float) + 0.5) / 2**23
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _cell_rewards(key: Array, n_states: int) -> Array:
+@compiled("n_states")
+def _cell_rewards(key: Array, *, n_states: int) -> Array:
     reward = (-1 - _uniform(key, (n_states, 1))).at[-1].set(0)
     return jnp.broadcast_to(reward, (n_states, 4))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _draw(key: Array, S: int, A: int, K: int | None) -> tuple[Array, ...]:
+@compiled("S", "A", "K")
+def _draw(key: Array, *, S: int, A: int, K: int | None) -> tuple[Array, ...]:
     """The arrays of a model with K successors, or of a dense one."""
     rows = max(1, min(S, _BLOCK_ENTRIES // (A * (K or S))))
 

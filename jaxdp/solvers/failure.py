@@ -6,7 +6,7 @@ import numpy as np
 from jaxdp.methods.problem import Blame, Cause
 from jaxdp.models import checks
 from jaxdp.models.base import Model
-from jaxdp.numerics.concrete import is_traced
+from jaxdp.numerics.concrete import is_traced, to_host
 from jaxdp.solvers.solution import Solution, SolveError, Status
 
 _LAST_ITERATE = "allow_unconverged=True returns the last iterate with its bound."
@@ -57,7 +57,7 @@ def _invalid(mdp: Model) -> str:
 
 def _unbounded(cause: Cause, state: str, mdp: Model, soft: bool) -> str:
     if cause is Cause.NO_END:
-        marked = mdp.terminal is not None and np.asarray(mdp.terminal).any()
+        marked = mdp.terminal is not None and to_host(mdp.terminal).any()
         remedy = "solve_reach gives the chance of ending" if marked else "mark where episodes end in `terminal`"
         return (
             f"no value is finite: from {state}, as from the others, the episode may go on losing for ever. Use a "
@@ -90,7 +90,7 @@ def _unconverged(status: Status, state: str, solution: Solution, tol: object) ->
             f"{reached}, and {state} has the furthest to go. Raise max_iter, or go on from here with "
             f"init=error.solution.value. {_LAST_ITERATE}"
         )
-    if not np.isfinite(bound) and np.isnan(solution.value).any():
+    if not np.isfinite(bound) and np.isnan(to_host(solution.value)).any():
         return f"the values overflow {dtype}, as in {state}. Scale the rewards down."
     if solution.value.ndim > 1:
         advice = more_precision(dtype, "Use fewer steps.")

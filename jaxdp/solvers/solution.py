@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from jaxdp.numerics.arrays import take
+from jaxdp.numerics.arrays import rows_of, take
 from jaxdp.numerics.autodiff import nan_unless
-from jaxdp.numerics.concrete import is_traced
+from jaxdp.numerics.concrete import is_traced, spans_hosts, to_host
 from jaxdp.numerics.exporting import exportable
 from jaxdp.numerics.floats import is_float
 from jaxdp.numerics.modes import plain_modes
@@ -82,7 +82,7 @@ class _Field:
 
 def _by_name(code: Any) -> Any:
     concrete = isinstance(code, Array | np.ndarray | np.generic) and not is_traced(code)
-    return np.asarray(code).view(_Statuses) if concrete and getattr(code, "is_fully_addressable", True) else code
+    return np.asarray(code).view(_Statuses) if concrete and not spans_hosts(code) else code
 
 
 def _if_kept(advantage: Any) -> Any:
@@ -125,6 +125,8 @@ class Solution:
         history: What `history=n` recorded, or None.
         log_policy: From soft solvers, or None.
         gain: From `solve_average`, or None.
+        terminal: `[S]`, True where the episode has ended, so that `policy` means nothing; or None. From a stack of
+            models it is `[T, S]`.
     """
 
     value: Float[Array, "... S"]
@@ -136,6 +138,7 @@ class Solution:
     history: History | None = None
     log_policy: Float[Array, "... S A"] | None = None
     gain: Float[Array, "... S"] | None = None
+    terminal: Bool[Array, "... S"] | None = None
 
     def tree_flatten(self) -> tuple[list, None]:
         return [vars(self)[name] for name in self.__match_args__], None
@@ -148,7 +151,7 @@ class Solution:
         return cls(*fields)
 
     def __getstate__(self) -> dict[str, Any]:
-        return jax.device_get(vars(self))
+        return jax.tree.map(to_host, vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Without 64-bit types JAX would round float64 values by more than their bound, so those stay in NumPy."""
@@ -195,23 +198,27 @@ class Solution:
         xp = jnp if is_traced(index) else np  # NumPy refuses an index out of range, where JAX would clamp it.
         members = xp.arange(math.prod(batch)).reshape(batch)[index]
         with plain_modes():
-            whole = jax.tree.map(jnp.asarray, self) if is_traced(index) else self
-            return jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(batch) :])[members], whole)
+            return jax.tree.map(lambda x: rows_of(x.reshape(-1, *x.shape[len(batch) :]), members), self)
 
     def __repr__(self) -> str:
         if is_traced(self) or not isinstance(vars(self)["status"], Array | np.ndarray | np.generic):
             return f"Solution(value {getattr(self.value, 'shape', self.value)})"
-        status, bound = np.asarray(self.status), np.asarray(self.error_bound)
+        status, bound = to_host(self.status), to_host(self.error_bound)
         if status.ndim:
             done = status == Status.CONVERGED
             worst = f", error_bound <= {bound[done].max():.1e}" if done.any() else ""
             return f"Solution(batch {status.shape}, {done.sum()} of {status.size} converged{worst})"
-        name, numbers = ("value", self.value) if self.gain is None else ("gain", self.gain)
+        name, numbers = ("value", to_host(self.value)) if self.gain is None else ("gain", to_host(self.gain))
         extent = " to ".join(dict.fromkeys(f"{float(x):.6g}" for x in (numbers.min(), numbers.max())))
         return (
             f"Solution({Status(int(status)).name}, {name} {extent}, error_bound {bound:.1e}, "
             f"iterations {self.iterations})"
         )
+
+
+def terminal_states(x: Any) -> np.ndarray:
+    """Flags that broadcast to the states, for tables and plots. Only a `Solution` knows where nothing is chosen."""
+    return to_host(x.terminal if isinstance(x, Solution) and x.terminal is not None else False)
 
 
 def blanked_unless(ok: Array, solution: Solution, inputs: Any) -> Solution:

@@ -116,7 +116,8 @@ def _problem(call: Call) -> tuple[Problem, Limits, Array]:
 
 
 def _paid(call: Call, solution: Solution) -> Solution:
-    """The solution with the terminal states' own values, which the stages hold at 0."""
+    """The solution with its terminal states and their own values, which the stages hold at 0."""
+    solution = solution._with(terminal=call.model.terminal)
     if call.terminal_value is None:
         return solution
     own = terminal_values.own(call.model, call.terminal_value)
