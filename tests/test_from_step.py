@@ -97,7 +97,7 @@ def counting(_, state, action):
             lambda _, x, a: (x + 1, 0.0, False),
             0,
             None,
-            "neither the reward, `done` nor another field reads it",
+            "no reward, probability, `done` or other field reads",
         ),
         (lambda _, x, a: (x, 0.0), 0, None, r"must return \(next, reward, done\)"),
         (lambda _, x, a: ((x, x), 0.0, False), 0, None, "next state like"),

@@ -135,7 +135,7 @@ def _too_many(stepper: Stepper, rows: np.ndarray, limit: int) -> str:
         x for name, field in zip(stepper.names, stepper.fields(rows), strict=True) for x in entries(name, field).items()
     )
     name, values = max(((name, np.unique(column)) for name, column in columns), key=lambda pair: len(pair[1]))
-    remedy = "If it is a counter, and neither the reward, `done` nor another field reads it, hold it fixed in step"
+    remedy = "If it is a counter that no reward, probability, `done` or other field reads, hold it fixed in step"
     if is_float(values):
         remedy = "If it only drifts by rounding, round it. If it is continuous, give it an axis of a GridMDP"
     return (
