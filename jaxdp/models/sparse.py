@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
+from jaxdp import plan
 from jaxdp.models import band, checks, inputs
 from jaxdp.models.base import Entries, Map, Model, Outcomes
 from jaxdp.models.prepared import prepare
@@ -29,7 +30,7 @@ from jaxdp.numerics.autodiff import finite, scattered
 from jaxdp.numerics.by_row import row_sum, row_totals
 from jaxdp.numerics.concrete import eagerly_if_concrete, is_traced
 from jaxdp.numerics.memory import require_memory
-from jaxdp.plan import MATRIX_STATES, SCATTERED_ENTRIES, TABLE_ENTRIES, Structure, widest_band
+from jaxdp.plan import SCATTERED_ENTRIES, Structure, widest_band
 
 
 class SparseMDP(Tabular):
@@ -227,7 +228,7 @@ def set_band(model: Model, bandwidth: int | None, tabulate: Callable[[Any], Spar
     if "_band" in vars(model) or (bandwidth is None and not widest_band(S)):
         return
     with eagerly_if_concrete():
-        small = S > MATRIX_STATES and S * model.n_actions * model._n_outcomes <= TABLE_ENTRIES
+        small = S > plan.MATRIX_STATES and S * model.n_actions * model._n_outcomes <= plan.TABLE_ENTRIES
         table = tabulate(model) if tabulate and small and not is_traced(model) else model
         successors = table._successors() if isinstance(table, SparseMDP) else None
         if bandwidth is None:
