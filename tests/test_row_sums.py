@@ -81,6 +81,12 @@ def test_merging_many_outcomes_keeps_a_row_valid():
     assert np.isnan(jax.jit(lambda mass: backed_up(jaxdp.to_dense(build("sparse", one_state(mass, np.float32)))))(0.9))
 
 
+def test_keeping_rows_valid_takes_no_second_table():
+    mdp = jax.device_put(problems.garnet(0, 1000, 4), jax.devices("cpu")[0])
+    memory = jax.jit(jaxdp.to_dense).lower(mdp).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.output_size_in_bytes / 10
+
+
 @pytest.mark.parametrize(
     ("make", "parameter"),
     [

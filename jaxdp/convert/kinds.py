@@ -18,6 +18,7 @@ from jaxdp.models.event import EventMDP
 from jaxdp.models.factored import Factored
 from jaxdp.models.ragged import RaggedMDP
 from jaxdp.models.sparse import SparseMDP
+from jaxdp.numerics.arrays import first_largest
 from jaxdp.numerics.autodiff import overwrite
 from jaxdp.numerics.compiling import compiled
 from jaxdp.numerics.concrete import eagerly_if_concrete, is_traced, to_host
@@ -147,7 +148,9 @@ def _from_lists(mdp: Model, next_state: Array, prob: Array, R: Array) -> SparseM
 @compiled()
 def _dense_tables(mdp: Model) -> tuple[Array, Array]:
     P, R = _merged_tables(mdp)
-    return P / lax.stop_gradient(inputs.merged_sums(P.sum(-1), row_sums(mdp).mass, mdp._n_outcomes))[..., None], R
+    lost = 1 - lax.stop_gradient(inputs.merged_sums(P.sum(-1), row_sums(mdp).mass, mdp._n_outcomes))
+    # The largest entry rounded most, and takes it back. Dividing the rows would cost a second table.
+    return jax.vmap(jax.vmap(lambda row, x: row.at[first_largest(row)].add(x)))(P, lost), R
 
 
 def _merged_tables(mdp: Model) -> tuple[Array, Array]:
