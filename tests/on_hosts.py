@@ -36,6 +36,7 @@ def check_calls(mesh):
     worth, gamma = divided((np.full(1000, 10, "f"), np.full((1000, 1), 0.9, "f")), mesh)
     solution = jaxdp.solve(mdp.replace(R=arrays.R + 1), 0.9, terminal_value=worth)
     agree(solution.value, exact + 10)
+    assert "CONVERGED, value 10 to" in repr(solution)
     agree(jaxdp.bellman_optimality(mdp, exact, gamma), exact)
     assert_array_equal(pickle.loads(pickle.dumps(mdp)).prob, arrays.prob)
     if importlib.util.find_spec("pandas"):

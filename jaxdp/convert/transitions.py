@@ -15,6 +15,7 @@ from jaxdp.models.sparse import SparseMDP
 
 # How far from 1 probabilities that were typed with two decimals may sum.
 _TYPED_ROUNDING = 0.05
+# A longer list of states would bury the remedy that follows it.
 _MOST_NAMED = 20
 
 
@@ -88,14 +89,14 @@ def from_transitions(
     pairs, of_row = np.unique(pair, return_inverse=True)
     mass = np.bincount(of_row, table.prob)[of_row]
     available = (np.bincount(of_row, table.reward == -np.inf) == 0)[of_row]
-    counts = available & ~ends[state]
-    off = counts & (np.abs(mass - 1) > row_tolerance(int(np.bincount(of_row).max())))
-    if off.any() and (column := _column_of_models(table, of_row, counts, normalize)) is not None:
+    live = available & ~ends[state]
+    off = live & (np.abs(mass - 1) > row_tolerance(int(np.bincount(of_row).max())))
+    if off.any() and (column := _column_of_models(table, of_row, live, normalize)) is not None:
         raise ValueError(
             f"The further column {column!r} splits the rows into several whole distributions. If it tells several "
             "models apart, pass one model's rows at a time. If they are all outcomes of one model, drop that column."
         )
-    for row in np.flatnonzero(counts & ~((mass > 0) & (mass < np.inf)) if normalize else off)[:1]:
+    for row in np.flatnonzero(live & ~((mass > 0) & (mass < np.inf)) if normalize else off)[:1]:
         remedy = "Look for a missing or repeated row, or a typo. " + row_remedy(mass[row], "pass normalize=True")
         remedy = remedy if mass[row] else "If the action is unavailable, leave out its rows."
         raise ValueError(f"The probabilities of {named(row)} sum to {mass[row]:.7g}, not 1. {remedy}")
@@ -112,7 +113,7 @@ def from_transitions(
     return mdp, states.labels, actions.labels
 
 
-def _column_of_models(table: Transitions, pair: np.ndarray, counts: np.ndarray, normalize: bool) -> Any:
+def _column_of_models(table: Transitions, pair: np.ndarray, live: np.ndarray, normalize: bool) -> Any:
     """The name of a further column that splits a pair into two parts which each sum to 1 or more, or None.
 
     To `normalize` is to ask for counts to be pooled, so then all parts must be distributions, and no single steps.
@@ -121,8 +122,8 @@ def _column_of_models(table: Transitions, pair: np.ndarray, counts: np.ndarray, 
         return None
     for name, column in table.further.items():
         values, code = np.unique(list(map(str, column)), return_inverse=True)
-        parts, part = np.unique((pair * len(values) + code)[counts], return_inverse=True)
-        excess = np.bincount(part, table.prob[counts]) - 1
+        parts, part = np.unique((pair * len(values) + code)[live], return_inverse=True)
+        excess = np.bincount(part, table.prob[live]) - 1
         whole = (np.abs(excess) if normalize else -excess) <= _TYPED_ROUNDING
         splits = np.bincount(parts[whole] // len(values)).max(initial=0) > 1 and (whole.all() or not normalize)
         if splits and len(values) <= np.bincount(pair).max():  # An index or a note has more values than that.

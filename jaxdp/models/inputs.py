@@ -44,7 +44,7 @@ def _floats_if_wide(x: Any) -> Any:
 
 def _would_wrap(x: Any) -> bool:
     """Whether these are integers that JAX would cut to 32 bits, with no error, and so change."""
-    if isinstance(x, jax.Array) or np.result_type(x).kind not in "iu":
+    if isinstance(x, jax.Array) or np.result_type(x) not in (np.int64, np.uint64):
         return False
     _require_room(x, None)  # One that is broadcast could take hours to search.
     held = np.iinfo(jax.dtypes.canonicalize_dtype(np.result_type(x)))

@@ -15,7 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _MAPS = Path("/proc/self/maps")
 _MOST_MAPS = Path("/proc/sys/vm/max_map_count")
-# The rest is left for the next program, of which the largest take some thousands.
+# The rest is left for the next program, which may hold several solves.
 _SHARE_OF_MAPS = 3 / 4
 _jitted: list[Any] = []
 

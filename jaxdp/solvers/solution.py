@@ -208,7 +208,7 @@ class Solution:
             done = status == Status.CONVERGED
             worst = f", error_bound <= {bound[done].max():.1e}" if done.any() else ""
             return f"Solution(batch {status.shape}, {done.sum()} of {status.size} converged{worst})"
-        name, numbers = ("value", to_host(self.value)) if self.gain is None else ("gain", to_host(self.gain))
+        name, numbers = ("value", self.value) if self.gain is None else ("gain", self.gain)
         extent = " to ".join(dict.fromkeys(f"{float(x):.6g}" for x in (numbers.min(), numbers.max())))
         return (
             f"Solution({Status(int(status)).name}, {name} {extent}, error_bound {bound:.1e}, "
