@@ -1,4 +1,4 @@
-"""A JAX environment with chance: gymnax's FourRooms, where a move may slip. It needs `pip install gymnax`.
+"""A JAX environment with chance: gymnax's FourRooms, where a move may slip. It needs the extra `gymnax`.
 
 Its step draws the slip from a key, which `from_step` refuses. So the slip is turned off, and stated as events: each is
 the move that is really made.

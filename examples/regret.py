@@ -1,4 +1,4 @@
-"""The exact regret of Q-learning on gymnax's DeepSea, over a batch of seeds. It needs `pip install gymnax`.
+"""The exact regret of Q-learning on gymnax's DeepSea, over a batch of seeds. It needs the extra `gymnax`.
 
 The agents play the real environment. The model, found by exploring its step function, only grades them: an episode's
 regret is the optimal value less the exact value of the policy that was played, with no sampling noise.

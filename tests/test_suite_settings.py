@@ -12,6 +12,8 @@ import pytest
 
 from tests import conftest
 
+needs_the_flag = pytest.mark.skipif(jax.__version_info__ < (0, 12, 2), reason="XLA ignores --xla_cpu_ftz=false")
+
 
 @pytest.mark.parametrize(("backend", "cores", "processes"), [("gpu", 16, 8), ("gpu", 2, 2), ("cpu", 16, 2)])
 def test_processes_share_a_card(backend, cores, processes, monkeypatch):
@@ -23,10 +25,12 @@ def test_processes_share_a_card(backend, cores, processes, monkeypatch):
     assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
 
 
+@needs_the_flag
 def test_only_an_accelerator_keeps_subnormals(on_accelerator):
     assert (float(jax.jit(lambda x: x * 0.25)(np.finfo(np.float32).tiny)) > 0) == on_accelerator
 
 
+@needs_the_flag
 def test_as_accelerator_keeps_them_on_a_cpu():
     test = f"{__file__}::test_only_an_accelerator_keeps_subnormals"
     command = [sys.executable, "-m", "pytest", "-q", "--as-accelerator", test]
