@@ -57,7 +57,7 @@ def _card() -> jax.Device:
 
 
 def array(*shape: int, dtype: Any = jnp.float64) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.sharding.SingleDeviceSharding(_card()))
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.sharding.make_single_device_sharding(_card()))
 
 
 def compiled(function: Callable, *arguments: Any) -> Program:
