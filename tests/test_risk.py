@@ -214,7 +214,7 @@ def test_a_prize_that_the_measure_ignores_is_worth_zero(prize):
 @pytest.mark.parametrize("risk", [("Entropic", 0), ("Entropic", 1e-5), ("CVaR", 0.9), ("L1Ball", 0)], ids=str)
 def test_a_rare_catastrophe_in_float32(risk):
     """The bound must weigh each outcome's rounding by its probability."""
-    prob, R = np.float32([[[1e-5, 1]]]), np.float32([[[-1e5, 2]]])
+    prob, R = np.float32([[[1e-5, 1 - 1e-5]]]), np.float32([[[-1e5, 2]]])
     solution = jaxdp.solve(jaxdp.SparseMDP([[[0, 0]]], prob, R), 0.999, risk=getattr(jaxdp.risk, risk[0])(risk[1]))
     assert error(solution.value, Lotteries.of(np.zeros(2, int), prob, R).solve(0.999, risk)) <= solution.error_bound
 
