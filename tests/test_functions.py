@@ -261,3 +261,38 @@ def test_every_route_to_a_model_gives_one_answer():
             assert solution.converged, (seed, route)
             # A converter may round each probability and mean reward once more.
             assert distance(solution.value, values) <= 2 * float(solution.error_bound), (seed, route)
+
+
+SIZES = {"n_states": 2, "n_actions": 1, "n_events": 1}
+AXES = {"states": jaxdp.Space(x=2), "actions": jaxdp.Space(a=1)}
+# Each reads `number(params)`. Where that is 1, it stays in its state and pays 1.
+USING = {
+    "EventMDP": lambda number, params: jaxdp.EventMDP(lambda p, s, a, e: (s, 1.0, number(p)), params, **SIZES),
+    "GridMDP": lambda number, params: jaxdp.GridMDP(lambda p, state, _: (state, number(p)), params, **AXES),
+    "OperatorMDP": lambda number, params: jaxdp.OperatorMDP(
+        lambda p, v: jnp.where(number(p) > 0.5, v, v[::-1])[:, None], params, np.ones((2, 1))
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", USING)
+def test_a_draw_is_not_taken_for_a_sure_thing(kind):
+    def build(key):
+        return USING[kind](jax.random.uniform, key)
+
+    for call in (build, jax.jit(build), lambda key: USING[kind](lambda _: jax.random.uniform(key), None)):
+        with pytest.raises(ValueError, match=r"random key.*events.*params"):
+            call(jax.random.key(0))
+
+
+@pytest.mark.parametrize("kind", USING)
+def test_a_draw_that_is_unused_or_made_beforehand_is_accepted(kind):
+    observed = jax.jit(lambda x: (x, x + jax.random.normal(jax.random.key(0))))
+
+    @jax.jit
+    def beforehand(key):
+        drawn = 1.0 * jax.random.randint(key, (), 1, 2)
+        return USING[kind](lambda _: drawn, None)
+
+    for mdp in (USING[kind](lambda x: observed(x)[0], 1.0), beforehand(jax.random.key(0))):
+        np.testing.assert_allclose(jaxdp.solve(mdp, 0.5).value, 2, rtol=1e-6)

@@ -15,12 +15,9 @@ from jaxtyping import UInt8
 from jaxdp.convert.found import field_names
 from jaxdp.models import inputs
 from jaxdp.models.functions import as_given, as_params
-from jaxdp.models.program import Program
 from jaxdp.models.tracing import trace
 
 Packed = UInt8[Array, "... bytes"]
-# How the names of JAX's operations on keys, and of its generators, begin.
-_RANDOM = ("random_", "rng_", "threefry", "philox")
 
 
 class Step(NamedTuple):
@@ -55,8 +52,7 @@ class Stepper:
 
     def draws(self) -> bool:
         """Whether any result of the step is computed from a random key."""
-        program = trace(self._call, self.params, self.types, *self.indices, orders=0)[0]
-        return any(map(_draws, program.by_output))
+        return trace(self._call, self.params, self.types, *self.indices, orders=0)[0].draws()
 
     def rows(self, keys: list[bytes]) -> np.ndarray:
         return np.frombuffer(b"".join(keys), np.uint8).reshape(len(keys), self.width)
@@ -141,11 +137,6 @@ class Stepper:
             return lax.scan(on, row, length=length)[1]
 
         return jax.vmap(walk)(*(x.ravel() for x in jnp.indices(self.shape)))
-
-
-def _draws(program: Program) -> bool:
-    inner = (x for step in program.steps for x in jax.tree.leaves(step.params) if isinstance(x, Program))
-    return any(step.name.startswith(_RANDOM) for step in program.steps) or any(map(_draws, inner))
 
 
 def _as_field(name: str, x: Any) -> Array:

@@ -222,4 +222,9 @@ def _lift(name: str, original: Callable, signature: _Signature) -> Lifted:
             )
             raise
         dtype = inputs.float_dtype(*jax.tree.leaves((result, params)))
+    if program.draws():
+        raise ValueError(
+            f"The results of `{name}` are computed from a random key, so one draw would be taken for a sure thing. "
+            "State chance as events with probabilities. Only for a fixed random model, draw first and use `params`."
+        )
     return Lifted(Function(program, dtype, name, original, signature, result), captured)

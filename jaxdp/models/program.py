@@ -19,6 +19,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 
+# How the names of JAX's operations on keys, and of its generators, begin.
+_RANDOM = ("random_", "rng_", "threefry", "philox")
+
 
 class Type(NamedTuple):
     shape: tuple[int, ...]
@@ -143,6 +146,14 @@ class Program:
         renamed: dict[Operand, Operand] = {old: new for new, old in enumerate(places)}
         steps = (step._replace(operands=tuple(renamed.get(x, x) for x in step.operands)) for step, _ in kept)
         return Program(self.inputs, tuple(steps), (renamed.get(output, output),))
+
+    def draws(self) -> bool:
+        """Whether any output is computed from a random key."""
+        return self._uses_a_key() and any(part._uses_a_key() for part in self.by_output)  # The first test is cheaper.
+
+    def _uses_a_key(self) -> bool:
+        inner = (x for step in self.steps for x in jax.tree.leaves(step.params) if isinstance(x, Program))
+        return any(step.name.startswith(_RANDOM) for step in self.steps) or any(x._uses_a_key() for x in inner)
 
     def as_jaxpr(self, apply: Apply | None = None) -> Any:
         if self.jaxpr is not None:
