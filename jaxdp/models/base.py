@@ -159,7 +159,7 @@ class Model(Immutable, ABC):
 
     @property
     def _shape(self) -> tuple[int, ...]:
-        """`[..., S, A]`."""
+        """`[..., S, A]`. A kind that has its own `_batch_shape` leaves the leading axes out."""
         return self._reward.shape
 
     @property

@@ -111,12 +111,8 @@ class EventMDP(Tabular):
         return as_given(self._params)
 
     @property
-    def n_states(self) -> int:
-        return self._sizes[0]
-
-    @property
-    def n_actions(self) -> int:
-        return self._sizes[1]
+    def _shape(self) -> tuple[int, ...]:
+        return self._sizes[:2]
 
     @property
     def n_events(self) -> int:

@@ -30,12 +30,8 @@ class Factored(Model):
     _exogenous: Exogenous
 
     @property
-    def n_states(self) -> int:
-        return self._moves.n_states
-
-    @property
-    def n_actions(self) -> int:
-        return self._moves.n_actions
+    def _shape(self) -> tuple[int, ...]:
+        return self._moves.n_states, self._moves.n_actions
 
     @property
     def dtype(self) -> jnp.dtype:
